@@ -1,0 +1,82 @@
+"""An open checkpoint, whichever format it is in."""
+
+import os
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Protocol
+
+import jax
+import numpy as np
+
+from convert.config import ModelConfig
+from convert.dialects import parse_config
+from convert.errors import CheckpointError
+from convert.generation import GenerationSettings, read_generation_settings
+from convert.hub import locate
+from convert.huggingface import CONFIG_FILE, HuggingFaceWeights
+from convert.settings import read_json
+from convert.shards import read_weight_map
+from convert.tensors import Index, TensorSpec, check_names
+
+
+class Weights(Protocol):
+    """The model's tensors on disk, under their stored names."""
+
+    tensors: dict[str, TensorSpec]
+
+    def read(self, name: str, index: Index) -> np.ndarray:
+        """One box of a tensor, in memory of its own."""
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    """A checkpoint whose config and tensors agree. No weights are read until `read` asks for them."""
+
+    config: ModelConfig
+    generation: GenerationSettings
+    folder: Path
+    """Holds the tokenizer and the chat template, if there are any, under their Hugging Face names."""
+    _weights: Weights = field(repr=False)
+
+    @property
+    def tensors(self) -> Mapping[str, TensorSpec]:
+        return self._weights.tensors
+
+    def read(self, shardings: Mapping[str, jax.sharding.Sharding]) -> dict[str, jax.Array]:
+        """Loads the named tensors in their stored dtypes. Each device is given only its own slice."""
+        return {name: self._read(name, sharding) for name, sharding in shardings.items()}
+
+    def _read(self, name: str, sharding: jax.sharding.Sharding) -> jax.Array:
+        shape = self.tensors[name].shape
+        boxes: dict[tuple[range, ...], np.ndarray] = {}
+
+        def read_once(index: Index | None) -> np.ndarray:
+            """Devices that hold the same slice share one read."""
+            assert index is not None
+            key = tuple(range(size)[axis] for size, axis in zip(shape, index, strict=True))
+            if key not in boxes:
+                boxes[key] = self._weights.read(name, index)
+            return boxes[key]
+
+        return jax.make_array_from_callback(shape, sharding, read_once)
+
+
+def open_checkpoint(source: str | os.PathLike[str]) -> Checkpoint:
+    """Opens an Orbax folder, a Hugging Face folder or a Hub id, checking every tensor's name, shape and dtype."""
+    folder = locate(source, check_before_download)
+    config = read_config(folder)
+    return Checkpoint(config, read_generation_settings(folder), folder, HuggingFaceWeights(folder, config))
+
+
+def read_config(folder: Path) -> ModelConfig:
+    if not os.path.lexists(folder / CONFIG_FILE):
+        raise CheckpointError(f"{folder} has no {CONFIG_FILE}. Give the folder of a Hugging Face or converted model.")
+    return parse_config(read_json(folder / CONFIG_FILE))
+
+
+def check_before_download(folder: Path) -> None:
+    """Checks all that the config and the index can tell."""
+    config = read_config(folder)
+    if weight_map := read_weight_map(folder):
+        check_names(config, weight_map)

@@ -1,0 +1,42 @@
+"""The sampling defaults and stop tokens that a checkpoint recommends."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+from convert.settings import Settings, read_json
+
+GENERATION_FILE = "generation_config.json"
+
+
+@dataclass(frozen=True, kw_only=True)
+class GenerationSettings:
+    """What `generation_config.json` says, with None wherever it is silent."""
+
+    stop_token_ids: tuple[int, ...] = ()
+    """Never taken from `config.json`, where re-saved copies of the releases have a wrong one."""
+    temperature: float | None = None
+    top_p: float | None = None
+    top_k: int | None = None
+    min_p: float | None = None
+    repetition_penalty: float | None = None
+
+
+def read_generation_settings(folder: Path) -> GenerationSettings:
+    if not (folder / GENERATION_FILE).exists():
+        return GenerationSettings()
+    settings = Settings(read_json(folder / GENERATION_FILE), GENERATION_FILE)
+
+    stop = settings.get("eos_token_id", [])
+    stop_token_ids = tuple(stop) if isinstance(stop, list) else (stop,)
+    if not all(type(token) is int and token >= 0 for token in stop_token_ids):
+        raise settings.invalid("eos_token_id", "must be a token id or a list of them")
+    temperature = settings.number("temperature", low=0) if "temperature" in settings else None
+
+    return GenerationSettings(
+        stop_token_ids=stop_token_ids,
+        temperature=temperature if settings.flag("do_sample", True) else 0.0,
+        top_p=settings.number("top_p", low=0, high=1) if "top_p" in settings else None,
+        top_k=settings.integer("top_k", minimum=-1) if "top_k" in settings else None,
+        min_p=settings.number("min_p", low=0, high=1) if "min_p" in settings else None,
+        repetition_penalty=settings.positive("repetition_penalty") if "repetition_penalty" in settings else None,
+    )

@@ -1,0 +1,110 @@
+"""From a path or a Hub id to a folder on this machine."""
+
+import glob
+import logging
+import os
+import re
+from collections.abc import Callable
+from pathlib import Path
+
+from convert.errors import CheckpointError, first_few
+from convert.huggingface import COMPANION_FILES, CONFIG_FILE
+from convert.shards import INDEX_FILE, SINGLE_FILE, read_weight_map
+
+_HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*", re.ASCII)
+_TIMEOUT_SECONDS = 10
+
+logger = logging.getLogger(__name__)
+
+
+def locate(source: str | os.PathLike[str], check: Callable[[Path], object]) -> Path:
+    """The folder that `source` names, downloaded if need be. Only a string can be a Hub id.
+
+    A download calls `check` once its folder has the config and the index, so that it can be refused before the weights.
+    """
+    if not os.fspath(source):
+        raise CheckpointError("The checkpoint's name is empty. Give a folder or a Hub id (owner/name).")
+    path = Path(os.path.expanduser(source))
+    if os.path.isdir(path):
+        return path.absolute()
+    if os.path.exists(path):
+        raise CheckpointError(f"{path} is a file. Give the checkpoint's folder, the one that holds {CONFIG_FILE}.")
+    if not isinstance(source, str) or not _HUB_ID.fullmatch(source):
+        raise CheckpointError(f"There is no folder {path}. Give a checkpoint's folder or a Hub id (owner/name).")
+    return _download(source, check)
+
+
+def _download(repo: str, check: Callable[[Path], object]) -> Path:
+    outage = _outage(repo)
+    folder = _fetch(repo, [CONFIG_FILE, INDEX_FILE], None, outage)
+    if not (folder / CONFIG_FILE).exists():
+        raise _unreachable(repo, outage) if outage else _lacks(repo, [CONFIG_FILE])
+    check(folder)
+
+    weight_map = read_weight_map(folder)
+    shards = sorted(set(weight_map.values())) if weight_map else [SINGLE_FILE]
+    # A snapshot's folder is named after its commit, which keeps the weights in step with the config just checked.
+    _fetch(repo, [*COMPANION_FILES, *shards], folder.name, outage)
+    if missing := [shard for shard in shards if not (folder / shard).exists()]:
+        raise _unreachable(repo, outage) if outage else _lacks(repo, missing)
+    if outage:
+        logger.warning("The Hugging Face Hub cannot be reached, so %s comes from the local cache.", repo)
+    return folder
+
+
+def _outage(repo: str) -> str | None:
+    """Why the Hub cannot be reached, or None if it can. One request with a time limit, where downloads would retry."""
+    import httpx2
+    import huggingface_hub
+    from huggingface_hub import errors
+
+    try:
+        huggingface_hub.model_info(repo, timeout=_TIMEOUT_SECONDS)
+    except errors.HFValidationError as error:
+        raise CheckpointError(f"There is no folder {repo}, nor is that a valid Hub id. Check the spelling.") from error
+    except errors.HfHubHTTPError as error:
+        status = error.response.status_code
+        if status not in (401, 403, 404):
+            return f"HTTP {status}"
+        raise CheckpointError(
+            f"There is no folder {repo}, and the Hugging Face Hub offers no model of that name (HTTP {status}). "
+            "Check the spelling; for a private or gated model, run `hf auth login`."
+        ) from error
+    except (httpx2.HTTPError, OSError, ValueError) as error:
+        return _first_line(error)
+    return None
+
+
+def _fetch(repo: str, files: list[str], revision: str | None, outage: str | None) -> Path:
+    import httpx2
+    import huggingface_hub
+
+    patterns = [glob.escape(file) for file in files]
+    try:
+        return Path(
+            huggingface_hub.snapshot_download(
+                repo, revision=revision, allow_patterns=patterns, local_files_only=outage is not None
+            )
+        )
+    except (httpx2.HTTPError, OSError, RuntimeError) as error:
+        if outage:
+            raise _unreachable(repo, outage) from error
+        raise CheckpointError(
+            f"Downloading {repo} failed: {_first_line(error)}. Check the connection, the free disk space and, for a "
+            "gated model, `hf auth login`. Then try again: finished files are kept."
+        ) from error
+
+
+def _unreachable(repo: str, outage: str) -> CheckpointError:
+    return CheckpointError(
+        f"There is no folder {repo}, the Hugging Face Hub cannot be reached ({outage}), and its local cache has no "
+        "whole copy of that model. Check the path or the connection."
+    )
+
+
+def _lacks(repo: str, files: list[str]) -> CheckpointError:
+    return CheckpointError(f"{repo} on the Hub has no {first_few(files)}. Use a model with safetensors weights.")
+
+
+def _first_line(error: Exception) -> str:
+    return str(error).strip().partition("\n")[0].rstrip(".") or type(error).__name__

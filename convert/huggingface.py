@@ -1,0 +1,59 @@
+"""A Hugging Face folder, seen under the stored names."""
+
+import shutil
+from pathlib import Path
+
+import numpy as np
+
+from convert.config import ModelConfig
+from convert.errors import CheckpointError
+from convert.generation import GENERATION_FILE
+from convert.settings import LFS_POINTER, lfs_pointer_error
+from convert.shards import read_headers
+from convert.tensors import Index, check_tensors, is_set_aside, is_stacked, released_names
+
+CONFIG_FILE = "config.json"
+COMPANION_FILES = (
+    GENERATION_FILE,
+    "tokenizer.json",
+    "tokenizer_config.json",
+    "special_tokens_map.json",
+    "added_tokens.json",
+    "vocab.json",
+    "merges.txt",
+    "chat_template.jinja",
+    "chat_template.json",
+)
+"""What travels with the config and the weights, where the source has it."""
+
+
+class HuggingFaceWeights:
+    """Safetensors shards whose headers have been checked against the config."""
+
+    def __init__(self, folder: Path, config: ModelConfig) -> None:
+        released = read_headers(folder)
+        self.tensors = check_tensors(config, {name: tensor.spec for name, tensor in released.items()})
+        self.set_aside = {name: tensor for name, tensor in released.items() if is_set_aside(name)}
+        self._parts = {name: [released[part] for part in released_names(name, config)] for name in self.tensors}
+
+    def read(self, name: str, index: Index) -> np.ndarray:
+        spec, parts = self.tensors[name], self._parts[name]
+        out = np.empty([len(range(size)[axis]) for size, axis in zip(spec.shape, index, strict=True)], spec.dtype)
+        if is_stacked(name):
+            for expert, part in zip(out, parts[index[0]], strict=True):
+                part.read_into(expert, index[1:])
+        else:
+            parts[0].read_into(out, index)
+        return out
+
+
+def copy_companions(source: Path, destination: Path) -> None:
+    """Copies the tokenizer, the chat template and the generation settings, as files even where they were links."""
+    for path in (source / name for name in COMPANION_FILES):
+        if path.is_symlink() and not path.exists():
+            raise CheckpointError(f"{path} is a link to a file that is missing. Download it again.")
+        if path.exists():
+            with path.open("rb") as file:
+                if file.read(len(LFS_POINTER)) == LFS_POINTER:
+                    raise lfs_pointer_error(path)
+            shutil.copyfile(path, destination / path.name)

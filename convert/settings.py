@@ -1,0 +1,120 @@
+"""JSON files, and typed access to the settings in them."""
+
+import json
+import math
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from convert.errors import CheckpointError
+
+LFS_POINTER = b"version https://git-lfs"
+
+
+def lfs_pointer_error(path: Path) -> CheckpointError:
+    return CheckpointError(f"{path} is a Git LFS pointer, not the file itself. Run `git lfs pull` in its repository.")
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    """Reads a JSON object. Given bytes, `json` accepts byte-order marks and UTF-16, which Windows tools write."""
+    try:
+        data = path.read_bytes()
+    except OSError as error:
+        raise CheckpointError(f"Cannot read {path}: {error.strerror}. Restore it or download it again.") from error
+    if data.startswith(LFS_POINTER):
+        raise lfs_pointer_error(path)
+    try:
+        value = json.loads(data, object_pairs_hook=_without_conflicts)
+    except ValueError as error:
+        raise CheckpointError(f"{path} is not valid JSON: {error}. Correct it or download it again.") from error
+    if not isinstance(value, dict):
+        raise CheckpointError(f"{path} must hold a JSON object. Correct it or download it again.")
+    return value
+
+
+def _without_conflicts(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    result: dict[str, Any] = {}
+    for key, value in pairs:
+        if result.setdefault(key, value) is not value and result[key] != value:
+            raise ValueError(f"{key} is given twice with different values")
+    return result
+
+
+def write_json(path: Path, value: Mapping[str, Any]) -> None:
+    path.write_text(json.dumps(value, indent=2) + "\n", encoding="utf-8")
+
+
+class Settings:
+    """One JSON object. Null counts as absent, and a setting with no default is required."""
+
+    def __init__(self, values: Mapping[str, Any], file: str, prefix: str = "") -> None:
+        self._values = {key: value for key, value in values.items() if value is not None}
+        self._file = file
+        self._prefix = prefix
+
+    def __contains__(self, key: str) -> bool:
+        return key in self._values
+
+    def __bool__(self) -> bool:
+        return bool(self._values)
+
+    def keys(self) -> list[str]:
+        return list(self._values)
+
+    def get(self, key: str, default: Any = None) -> Any:
+        if key not in self and default is None:
+            raise CheckpointError(f"{self._file} has no {self._prefix}{key}. Add it, or restore the original file.")
+        return self._values.get(key, default)
+
+    def section(self, key: str) -> "Settings":
+        value = self.get(key, {})
+        if not isinstance(value, Mapping):
+            raise self.invalid(key, "must be an object")
+        return Settings(value, self._file, f"{self._prefix}{key}.")
+
+    def integer(self, key: str, default: int | None = None, *, minimum: int = 1) -> int:
+        value = self.get(key, default)
+        if not _is_number(value) or value != int(value) or value < minimum:
+            raise self.invalid(key, f"must be a whole number of at least {minimum}")
+        return int(value)
+
+    def number(
+        self, key: str, default: float | None = None, *, low: float = -math.inf, high: float = math.inf
+    ) -> float:
+        value = self.get(key, default)
+        if not _is_number(value):
+            raise self.invalid(key, "must be a finite number")
+        if not low <= value <= high:
+            raise self.invalid(key, f"must be at least {low}" if value < low else f"must be at most {high}")
+        return float(value)
+
+    def positive(self, key: str, default: float | None = None) -> float:
+        value = self.number(key, default)
+        if value <= 0:
+            raise self.invalid(key, "must be above 0")
+        return value
+
+    def flag(self, key: str, default: bool | None = None) -> bool:
+        value = self.get(key, default)
+        if not isinstance(value, bool):
+            raise self.invalid(key, "must be true or false")
+        return value
+
+    def only(self, key: str, *supported: Any) -> None:
+        """Refuses a setting unless it is absent or has one of the values that are implemented."""
+        if key in self and self._values[key] not in supported:
+            choices = " or ".join(json.dumps(value) for value in supported) or "null"
+            raise CheckpointError(
+                f"{self.describe(key)}, which is not supported. Use a checkpoint in which it is {choices}."
+            )
+
+    def invalid(self, key: str, requirement: str) -> CheckpointError:
+        return CheckpointError(f"{self.describe(key)}, but it {requirement}. Correct it, or restore the original file.")
+
+    def describe(self, key: str) -> str:
+        value = json.dumps(self._values.get(key), default=repr)
+        return f"{self._file} sets {self._prefix}{key} to {value if len(value) <= 100 else value[:100] + '...'}"
+
+
+def _is_number(value: Any) -> bool:
+    return type(value) is int or (isinstance(value, float) and math.isfinite(value))
