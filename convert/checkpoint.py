@@ -11,12 +11,11 @@ import numpy as np
 
 from convert.config import ModelConfig
 from convert.dialects import parse_config
-from convert.errors import CheckpointError
 from convert.generation import GenerationSettings, read_generation_settings
 from convert.hub import locate
-from convert.huggingface import CONFIG_FILE, HuggingFaceWeights
-from convert.settings import read_json
+from convert.huggingface import HuggingFaceWeights, read_raw_config
 from convert.shards import read_weight_map
+from convert.stored import OrbaxWeights, is_orbax, read_manifest
 from convert.tensors import Index, TensorSpec, check_names
 
 
@@ -65,18 +64,15 @@ class Checkpoint:
 def open_checkpoint(source: str | os.PathLike[str]) -> Checkpoint:
     """Opens an Orbax folder, a Hugging Face folder or a Hub id, checking every tensor's name, shape and dtype."""
     folder = locate(source, check_before_download)
-    config = read_config(folder)
-    return Checkpoint(config, read_generation_settings(folder), folder, HuggingFaceWeights(folder, config))
-
-
-def read_config(folder: Path) -> ModelConfig:
-    if not os.path.lexists(folder / CONFIG_FILE):
-        raise CheckpointError(f"{folder} has no {CONFIG_FILE}. Give the folder of a Hugging Face or converted model.")
-    return parse_config(read_json(folder / CONFIG_FILE))
+    # The manifest comes first, since a newer format may have a config that this version would misjudge.
+    manifest = read_manifest(folder) if is_orbax(folder) else None
+    config = parse_config(read_raw_config(folder))
+    weights = HuggingFaceWeights(folder, config) if manifest is None else OrbaxWeights(folder, manifest, config)
+    return Checkpoint(config, read_generation_settings(folder), folder, weights)
 
 
 def check_before_download(folder: Path) -> None:
     """Checks all that the config and the index can tell."""
-    config = read_config(folder)
+    config = parse_config(read_raw_config(folder))
     if weight_map := read_weight_map(folder):
         check_names(config, weight_map)

@@ -106,18 +106,17 @@ def parse_config(raw: Mapping[str, Any]) -> ModelConfig:
     )
 
 
-def parse_rope(settings: Settings, head_dim: int) -> tuple[int, float]:
+def parse_rope(settings: Settings, head_dim: int, default_theta: float | None = None) -> tuple[int, float]:
     """The number of rotated channels and the base of their frequencies."""
     nested = [settings.section("rope_parameters"), settings.section("rope_scaling")]
     for section in nested:
-        for key in section.keys():  # noqa: SIM118
-            if key in ("rope_type", "type"):
-                section.only(key, "default")
-        for key in section.keys():  # noqa: SIM118
+        section.only("rope_type", "default")
+        section.only("type", "default")
+        for key in section:
             if key not in ("rope_type", "type", "rope_theta", "partial_rotary_factor"):
                 section.only(key)
 
-    widths: dict[str, float] = {}
+    widths: dict[str, int] = {}
     thetas: dict[str, float] = {}
     for section in (settings, *nested):
         if "rotary_dim" in section:
@@ -128,11 +127,11 @@ def parse_rope(settings: Settings, head_dim: int) -> tuple[int, float]:
         if "rope_theta" in section:
             thetas[section.describe("rope_theta")] = section.positive("rope_theta")
 
-    rotary_dim = int(_agreed(widths)) if widths else head_dim
+    rotary_dim = _agreed(widths) if widths else head_dim
     if rotary_dim % 2 or not 0 < rotary_dim <= head_dim:
         cause = next(iter(widths), settings.describe("head_dim"))
         raise CheckpointError(f"{cause}, but RoPE needs an even number of channels, up to {head_dim}. Correct it.")
-    return rotary_dim, _agreed(thetas) if thetas else settings.positive("rope_theta")
+    return rotary_dim, _agreed(thetas) if thetas else settings.positive("rope_theta", default_theta)
 
 
 def _family(settings: Settings) -> Family:
@@ -172,7 +171,7 @@ def _mixers(settings: Settings, family: Family) -> tuple[Mixer, ...]:
     if spellings:
         return _agreed(spellings)
     if family == "m2":
-        return ("softmax",) * num_layers
+        return tuple("softmax" for _ in range(num_layers))
     raise CheckpointError("config.json has neither attn_type_list nor layer_types. Restore the original file.")
 
 
@@ -188,7 +187,7 @@ def _residual(settings: Settings, spellings: tuple[str, str]) -> Residual:
 def _weight_block(quantization: Settings) -> tuple[int, int] | None:
     if not quantization:
         return None
-    quantization.get("quant_method")
+    quantization.require("quant_method")
     quantization.only("quant_method", "fp8")
     quantization.only("fmt", "float8_e4m3fn", "e4m3")
     quantization.only("activation_scheme", "dynamic")

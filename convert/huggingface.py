@@ -1,14 +1,16 @@
 """A Hugging Face folder, seen under the stored names."""
 
+import os
 import shutil
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
 from convert.config import ModelConfig
 from convert.errors import CheckpointError
 from convert.generation import GENERATION_FILE
-from convert.settings import LFS_POINTER, lfs_pointer_error
+from convert.settings import LFS_POINTER, lfs_pointer_error, read_json
 from convert.shards import read_headers
 from convert.tensors import Index, check_tensors, is_set_aside, is_stacked, released_names
 
@@ -33,11 +35,14 @@ class HuggingFaceWeights:
     def __init__(self, folder: Path, config: ModelConfig) -> None:
         released = read_headers(folder)
         self.tensors = check_tensors(config, {name: tensor.spec for name, tensor in released.items()})
-        self.set_aside = {name: tensor for name, tensor in released.items() if is_set_aside(name)}
-        self._parts = {name: [released[part] for part in released_names(name, config)] for name in self.tensors}
+        self.set_aside = {name: tensor.spec for name, tensor in released.items() if is_set_aside(name)}
+        """The tensors that the model does not use, under their Hugging Face names."""
+        self._parts = {name: [released[name]] for name in self.set_aside}
+        for name in self.tensors:
+            self._parts[name] = [released[part] for part in released_names(name, config.num_experts)]
 
     def read(self, name: str, index: Index) -> np.ndarray:
-        spec, parts = self.tensors[name], self._parts[name]
+        spec, parts = self.tensors.get(name) or self.set_aside[name], self._parts[name]
         out = np.empty([len(range(size)[axis]) for size, axis in zip(spec.shape, index, strict=True)], spec.dtype)
         if is_stacked(name):
             for expert, part in zip(out, parts[index[0]], strict=True):
@@ -45,6 +50,12 @@ class HuggingFaceWeights:
         else:
             parts[0].read_into(out, index)
         return out
+
+
+def read_raw_config(folder: Path) -> dict[str, Any]:
+    if not os.path.lexists(folder / CONFIG_FILE):
+        raise CheckpointError(f"{folder} has no {CONFIG_FILE}. Give the folder of a Hugging Face or converted model.")
+    return read_json(folder / CONFIG_FILE)
 
 
 def copy_companions(source: Path, destination: Path) -> None:

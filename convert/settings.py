@@ -2,7 +2,7 @@
 
 import json
 import math
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -55,15 +55,19 @@ class Settings:
     def __contains__(self, key: str) -> bool:
         return key in self._values
 
-    def __bool__(self) -> bool:
-        return bool(self._values)
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._values)
 
-    def keys(self) -> list[str]:
-        return list(self._values)
+    def __len__(self) -> int:
+        return len(self._values)
+
+    def require(self, key: str) -> None:
+        if key not in self:
+            raise CheckpointError(f"{self._file} has no {self._prefix}{key}. Add it, or restore the original file.")
 
     def get(self, key: str, default: Any = None) -> Any:
-        if key not in self and default is None:
-            raise CheckpointError(f"{self._file} has no {self._prefix}{key}. Add it, or restore the original file.")
+        if default is None:
+            self.require(key)
         return self._values.get(key, default)
 
     def section(self, key: str) -> "Settings":

@@ -100,7 +100,7 @@ def read_headers(folder: Path) -> dict[str, ShardTensor]:
     if missing := sorted(shard for shard in names_by_shard if not (folder / shard).exists()):
         raise CheckpointError(f"{folder} is missing {first_few(missing)}, named in its index. Finish the download.")
 
-    tensors = {}
+    tensors: dict[str, ShardTensor] = {}
     for shard, names in names_by_shard.items():
         header = _read_header(folder / shard)
         if absent := [name for name in names if name not in header]:

@@ -57,10 +57,10 @@ def is_stacked(name: str) -> bool:
     return ".experts." in name
 
 
-def released_names(name: str, config: ModelConfig) -> list[str]:
+def released_names(name: str, num_experts: int) -> list[str]:
     """The Hugging Face tensors that make up one stored tensor, in order."""
     if is_stacked(name):
-        return [f"model.{name}".replace(".experts.", f".experts.{expert}.") for expert in range(config.num_experts)]
+        return [f"model.{name}".replace(".experts.", f".experts.{expert}.") for expert in range(num_experts)]
     return [name if name == "lm_head.weight" else f"model.{name}"]
 
 
@@ -74,7 +74,7 @@ def check_names(config: ModelConfig, names: Collection[str]) -> dict[str, tuple[
     shapes = _shapes(config, with_head=not config.tied_embeddings or "lm_head.weight" in names)
     # The skip lists in configs are unreliable, so a weight counts as quantised if it comes with scales.
     for name in filter(_QUANTISABLE.fullmatch, list(shapes)):
-        if any(part in names for part in released_names(name + SCALE, config)):
+        if any(part in names for part in released_names(name + SCALE, config.num_experts)):
             if config.weight_block is None:
                 raise CheckpointError(
                     f"The checkpoint has FP8 scales for {name}, but config.json has no quantization_config to give "
@@ -82,7 +82,7 @@ def check_names(config: ModelConfig, names: Collection[str]) -> dict[str, tuple[
                 )
             shapes[name + SCALE] = _scale_shape(shapes[name], config.weight_block)
 
-    expected = dict.fromkeys(part for name in shapes for part in released_names(name, config))
+    expected = dict.fromkeys(part for name in shapes for part in released_names(name, config.num_experts))
     missing = [name for name in expected if name not in names]
     extra = [name for name in names if name not in expected and not is_set_aside(name)]
     if any(name.endswith("experts.gate_up_proj") for name in extra):
@@ -102,7 +102,7 @@ def check_tensors(config: ModelConfig, released: Mapping[str, TensorSpec]) -> di
     shapes = check_names(config, released)
     stored = {}
     for name, shape in shapes.items():
-        parts = released_names(name, config)
+        parts = released_names(name, config.num_experts)
         part_shape = shape[1:] if is_stacked(name) else shape
         dtype = released[parts[0]].dtype
         for part in parts:
@@ -118,6 +118,17 @@ def check_tensors(config: ModelConfig, released: Mapping[str, TensorSpec]) -> di
                 )
         stored[name] = TensorSpec(shape, dtype)
     return stored
+
+
+def check_stored_tensors(config: ModelConfig, stored: Mapping[str, TensorSpec]) -> dict[str, TensorSpec]:
+    """Checks stored tensors as the Hugging Face tensors that they were made from."""
+    released: dict[str, TensorSpec] = {}
+    for name, spec in stored.items():
+        if is_stacked(name) and spec.shape:
+            released |= dict.fromkeys(released_names(name, spec.shape[0]), TensorSpec(spec.shape[1:], spec.dtype))
+        else:
+            released |= dict.fromkeys(released_names(name, 1), spec)
+    return check_tensors(config, released)
 
 
 def _check_dtype(name: str, dtype: np.dtype, *, has_scales: bool) -> None:

@@ -1,0 +1,148 @@
+"""A Llama checkpoint restated as an M2 checkpoint that computes the same function.
+
+No MiniMax model is small, so this is how a small trained model gets to run through the M2 code. M2 without its QK norm,
+rotating whole heads, has Llama's attention. Each expert is the MLP with its neurons in another order, and the routing
+weights sum to one, so any routing gives the MLP's output while a mix-up between experts' matrices does not.
+"""
+
+import os
+import re
+from collections import defaultdict
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import safetensors.numpy
+
+from convert.config import ModelConfig
+from convert.dialects import parse_config, parse_rope
+from convert.errors import CheckpointError
+from convert.hub import locate
+from convert.huggingface import CONFIG_FILE, copy_companions, read_raw_config
+from convert.settings import Settings, write_json
+from convert.shards import INDEX_FILE, ShardTensor, read_headers
+from convert.staging import resolve_destination, staged
+from convert.tensors import TensorSpec, check_tensors
+
+# Three experts shard over three devices, as SmolLM2-135M's nine query heads and three KV heads do.
+_EXPERTS = 3
+_EXPERTS_PER_TOKEN = 2
+
+_MLP = re.compile(r"(?P<layer>model\.layers\.\d+)\.mlp\.(?P<matrix>gate|up|down)_proj\.weight")
+_EXPERT_MATRICES = {"gate": "w1", "up": "w3", "down": "w2"}
+_LAYER = re.compile(r"model\.layers\.\d+")
+
+
+def restate_llama(source: str | os.PathLike[str], destination: str | os.PathLike[str]) -> Path:
+    """Writes a Llama folder or Hub id as an M2 Hugging Face folder, which appears only when it is whole."""
+    destination = resolve_destination(destination)
+    with staged(destination) as folder:
+        origin = locate(source, _restate_config)
+        raw = _restate_config(origin)
+        config = parse_config(raw)
+        llama = read_headers(origin)
+        _check(llama, config)
+
+        folder.mkdir()
+        write_json(folder / CONFIG_FILE, raw)
+        copy_companions(origin, folder)
+        _write_weights(folder, llama, config)
+    return destination
+
+
+def _restate_config(folder: Path) -> dict[str, Any]:
+    llama = Settings(read_raw_config(folder), CONFIG_FILE)
+    llama.require("architectures")
+    llama.only("architectures", ["LlamaForCausalLM"])
+    llama.only("hidden_act", "silu")
+    for key in ("attention_bias", "mlp_bias", "rope_interleaved"):
+        llama.only(key, False)
+    for key in ("quantization_config", "sliding_window"):
+        llama.only(key)
+
+    heads, layers = llama.integer("num_attention_heads"), llama.integer("num_hidden_layers")
+    head_dim = llama.integer("head_dim", llama.integer("hidden_size") // heads)
+    rotary_dim, rope_theta = parse_rope(llama, head_dim, default_theta=10000.0)
+    if rotary_dim != head_dim:
+        raise CheckpointError(
+            f"{CONFIG_FILE} rotates only part of each head (rotary_dim or partial_rotary_factor), which Llama never "
+            "does. Use a plain Llama checkpoint."
+        )
+    restated = {
+        "architectures": ["MiniMaxM2ForCausalLM"],
+        "model_type": "minimax_m2",
+        "vocab_size": llama.integer("vocab_size"),
+        "hidden_size": llama.integer("hidden_size"),
+        "intermediate_size": llama.integer("intermediate_size"),
+        "hidden_act": "silu",
+        "num_hidden_layers": layers,
+        "attn_type_list": [1] * layers,
+        "num_attention_heads": heads,
+        "num_key_value_heads": llama.integer("num_key_value_heads", heads),
+        "head_dim": head_dim,
+        "rotary_dim": head_dim,
+        "rope_theta": rope_theta,
+        "use_qk_norm": False,
+        "rms_norm_eps": llama.positive("rms_norm_eps", 1e-6),
+        "max_position_embeddings": llama.integer("max_position_embeddings", 2048),
+        "tie_word_embeddings": llama.flag("tie_word_embeddings", False),
+        "num_local_experts": _EXPERTS,
+        "num_experts_per_tok": _EXPERTS_PER_TOKEN,
+        "scoring_func": "sigmoid",
+        "use_routing_bias": True,
+    }
+    parse_config(restated)
+    return restated
+
+
+def _restated_names(name: str) -> list[str]:
+    if mlp := _MLP.fullmatch(name):
+        matrix = _EXPERT_MATRICES[mlp["matrix"]]
+        return [f"{mlp['layer']}.block_sparse_moe.experts.{expert}.{matrix}.weight" for expert in range(_EXPERTS)]
+    return [name]
+
+
+def _router(layer: str, config: ModelConfig, random: np.random.RandomState) -> dict[str, np.ndarray]:
+    """Scores that differ from token to token, so that every expert gets work, yet stay far from underflow."""
+    gate = random.randn(_EXPERTS, config.hidden_size) / config.hidden_size**0.5
+    bias = random.uniform(-0.01, 0.01, _EXPERTS)
+    return {
+        f"{layer}.block_sparse_moe.gate.weight": gate.astype(np.float32),
+        f"{layer}.block_sparse_moe.e_score_correction_bias": bias.astype(np.float32),
+    }
+
+
+def _check(llama: dict[str, ShardTensor], config: ModelConfig) -> None:
+    """Checks the tensors that would be written, from the headers alone."""
+    specs = {restated: tensor.spec for name, tensor in llama.items() for restated in _restated_names(name)}
+    for layer in range(config.num_layers):
+        router = _router(f"model.layers.{layer}", config, np.random.RandomState(0))
+        specs |= {name: TensorSpec(values.shape, values.dtype) for name, values in router.items()}
+    check_tensors(config, specs)
+
+
+def _write_weights(folder: Path, llama: dict[str, ShardTensor], config: ModelConfig) -> None:
+    """One shard for each layer and one for the rest, so that only one of them is in memory at a time."""
+    groups: dict[str | None, dict[str, ShardTensor]] = defaultdict(dict)
+    for name in sorted(llama):
+        groups[layer[0] if (layer := _LAYER.match(name)) else None][name] = llama[name]
+
+    random = np.random.RandomState(0)
+    weight_map: dict[str, str] = {}
+    total_size = 0
+    for number, (prefix, group) in enumerate(groups.items(), start=1):
+        tensors = _router(prefix, config, random) if prefix else {}
+        orders = [random.permutation(config.expert_width) for _ in range(_EXPERTS)]
+        for name, tensor in group.items():
+            values = tensor.read()
+            if mlp := _MLP.fullmatch(name):
+                neurons = 1 if mlp["matrix"] == "down" else 0
+                tensors |= zip(_restated_names(name), (values.take(order, neurons) for order in orders), strict=True)
+            else:
+                tensors[name] = values
+
+        shard = f"model-{number:05}-of-{len(groups):05}.safetensors"
+        (folder / shard).write_bytes(safetensors.numpy.save(tensors, metadata={"format": "pt"}))
+        weight_map |= dict.fromkeys(tensors, shard)
+        total_size += sum(values.nbytes for values in tensors.values())
+    write_json(folder / INDEX_FILE, {"metadata": {"total_size": total_size}, "weight_map": weight_map})

@@ -1,0 +1,86 @@
+"""The converted format, and reading it. `docs/checkpoints.md` describes the layout."""
+
+import re
+from collections.abc import Mapping
+from pathlib import Path
+
+import numpy as np
+
+from convert.arrays import StoredArray
+from convert.config import ModelConfig
+from convert.errors import CheckpointError
+from convert.settings import Settings, read_json, write_json
+from convert.tensors import Index, check_stored_tensors
+
+FORMAT_VERSION = 1
+MANIFEST_FILE = "minimax-jax.json"
+
+# Orbax calls these checkpointables. The first has the name that `ocp.load` looks for.
+STATE = "state"
+SET_ASIDE = "set_aside"
+
+_MARKERS = (MANIFEST_FILE, "orbax.checkpoint", "_CHECKPOINT_METADATA")
+_TENSOR_NAME = re.compile(r"\w[\w.]*")
+
+
+def is_orbax(folder: Path) -> bool:
+    return any((folder / name).exists() for name in _MARKERS)
+
+
+def write_manifest(folder: Path, groups: Mapping[str, Mapping[str, StoredArray]]) -> None:
+    """Marks the checkpoint as whole, so this comes last."""
+    sizes = {group: {name: array.bytes_on_disk() for name, array in groups[group].items()} for group in groups}
+    write_json(folder / MANIFEST_FILE, {"format_version": FORMAT_VERSION, **sizes})
+
+
+def read_manifest(folder: Path) -> Settings:
+    if not (folder / MANIFEST_FILE).exists():
+        raise CheckpointError(
+            f"{folder} is an Orbax checkpoint with no {MANIFEST_FILE}, so it is unfinished or was written by another "
+            "program. Convert the Hugging Face checkpoint again."
+        )
+    manifest = Settings(read_json(folder / MANIFEST_FILE), MANIFEST_FILE)
+    if (version := manifest.integer("format_version")) > FORMAT_VERSION:
+        raise CheckpointError(
+            f"{folder} has format version {version}, and this minimax-jax reads up to version {FORMAT_VERSION}. "
+            "Upgrade minimax-jax."
+        )
+    return manifest
+
+
+class OrbaxWeights:
+    """The arrays of a converted checkpoint, checked against its manifest and its config."""
+
+    def __init__(self, folder: Path, manifest: Settings, config: ModelConfig) -> None:
+        self._arrays = _open_group(folder, manifest, STATE)
+        self.set_aside = _open_group(folder, manifest, SET_ASIDE)
+        self.tensors = check_stored_tensors(config, {name: array.spec for name, array in self._arrays.items()})
+
+    def read(self, name: str, index: Index) -> np.ndarray:
+        try:
+            return self._arrays[name].read(index)
+        except ValueError as error:
+            raise _damaged(self._arrays[name].path, "its data is unreadable or fails its checksum") from error
+
+
+def _open_group(folder: Path, manifest: Settings, group: str) -> dict[str, StoredArray]:
+    sizes = manifest.section(group)
+    arrays = {}
+    for name in sizes:
+        if not _TENSOR_NAME.fullmatch(name):
+            raise _damaged(folder / MANIFEST_FILE, f"{name!r} is not a tensor's name")
+        path = folder / group / name
+        try:
+            arrays[name] = StoredArray(path)
+            size = arrays[name].bytes_on_disk()
+        except OSError as error:
+            raise _damaged(path, f"its file {Path(error.filename).name} is missing") from error
+        except ValueError as error:
+            raise _damaged(path, "its zarr.json is missing or unreadable") from error
+        if size != (written := sizes.integer(name, minimum=0)):
+            raise _damaged(path, f"it has {size:,} bytes where {written:,} were written")
+    return arrays
+
+
+def _damaged(path: Path, cause: str) -> CheckpointError:
+    return CheckpointError(f"{path} is damaged: {cause}. Copy or convert the checkpoint again.")
