@@ -1,0 +1,83 @@
+"""What one step of the model is told about its tokens."""
+
+from dataclasses import dataclass, field
+from typing import Self
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Int
+
+from pallas_kernels.attention.pages import PAGE_SIZE
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class Batch:
+    """Sequences packed along one axis. Row r owns `lengths[r]` tokens from `starts[r]` on; the rest are padding.
+
+    A row of length 0 is padding too: it reads and writes nothing in the cache.
+    """
+
+    tokens: Int[Array, " tokens"]
+    positions: Int[Array, " tokens"]
+    """Each token's place in its sequence, or -1 for padding."""
+    pages: Int[Array, " tokens"]
+    """The page that takes each token's key and value, or -1 for padding."""
+
+    starts: Int[Array, " rows"]
+    lengths: Int[Array, " rows"]
+    context: Int[Array, " rows"]
+    """The number of each row's tokens that are already in the cache."""
+    page_table: Int[Array, "rows pages"]
+    initial_index: Int[Array, " rows"]
+    """The pool row that each lightning state comes from, or -1 for zeros."""
+    final_index: Int[Array, " rows"]
+    """The pool row that each lightning state goes to, or -1 for none."""
+
+    decode: bool = field(metadata={"static": True})
+    """Whether token r is row r's only token."""
+
+    @classmethod
+    def build(
+        cls,
+        tokens: Int[Array, " tokens"],
+        starts: Int[Array, " rows"],
+        lengths: Int[Array, " rows"],
+        context: Int[Array, " rows"],
+        page_table: Int[Array, "rows pages"],
+        slots: Int[Array, " rows"],
+        *,
+        decode: bool,
+    ) -> Self:
+        """Describe rows that each keep their lightning state in the pool row `slots[r]`. `starts` must ascend."""
+        index = jnp.arange(tokens.shape[0])
+        row = index if decode else jnp.sum(starts <= index[:, None], axis=1) - 1
+        offset = index - starts[row]
+        live = offset < lengths[row]
+        positions = jnp.where(live, context[row] + offset, -1)
+        return cls(
+            tokens=jnp.where(live, tokens, 0),
+            positions=positions,
+            pages=jnp.where(live, page_table[row, positions // PAGE_SIZE], -1),
+            starts=starts,
+            lengths=lengths,
+            context=context,
+            page_table=page_table,
+            # A new sequence starts from zeros, whatever its slot held.
+            initial_index=jnp.where((lengths > 0) & (context > 0), slots, -1),
+            final_index=jnp.where(lengths > 0, slots, -1),
+            decode=decode,
+        )
+
+    @classmethod
+    def whole(cls, tokens: Int[Array, "rows length"]) -> Self:
+        """Describe complete sequences of one length, to be run with no cache."""
+        rows, length = tokens.shape
+        zeros = jnp.zeros(rows, jnp.int32)
+        starts = jnp.arange(rows, dtype=jnp.int32) * length
+        return cls.build(tokens.ravel(), starts, zeros + length, zeros, zeros[:, None] - 1, zeros - 1, decode=False)
+
+    @property
+    def last(self) -> Int[Array, " rows"]:
+        """The index of each row's last token."""
+        return jnp.clip(self.starts + self.lengths - 1, 0, self.tokens.shape[0] - 1)

@@ -1,0 +1,1 @@
+"""Conversations: from OpenAI-style messages to the prompt that a model was trained on."""

@@ -1,0 +1,77 @@
+"""Which tokens run in each step: first come, first served."""
+
+from collections import deque
+from typing import NamedTuple
+
+from minimax_jax.engine.allocator import Allocator
+from minimax_jax.engine.sequence import Chunk, Sequence
+
+
+class Plan(NamedTuple):
+    """Every step advances all decoding sequences, so a long prompt delays them by one chunk at a time."""
+
+    prefill: list[Chunk]
+    decode: list[Chunk]
+
+
+class Scheduler:
+    def __init__(self, allocator: Allocator, prefill_tokens: int, prefill_rows: int) -> None:
+        self.allocator = allocator
+        self.prefill_tokens = prefill_tokens
+        self.prefill_rows = prefill_rows
+        self.waiting: deque[Sequence] = deque()
+        self.running: list[Sequence] = []
+        """Oldest first."""
+        self.preemptions = 0
+
+    def add(self, sequence: Sequence) -> None:
+        self.waiting.append(sequence)
+
+    def remove(self, sequence: Sequence) -> None:
+        """Forget a sequence, finished or not, and free what it holds."""
+        if sequence in self.running:
+            self.running.remove(sequence)
+        elif sequence in self.waiting:
+            self.waiting.remove(sequence)
+        self.allocator.release(sequence)
+
+    def plan(self) -> Plan:
+        self._make_room()
+        plan, budget = Plan([], []), self.prefill_tokens
+
+        def can_prefill() -> bool:
+            return budget > 0 and len(plan.prefill) < self.prefill_rows
+
+        index = 0
+        while index < len(self.running) or (can_prefill() and self._admit()):
+            sequence, index = self.running[index], index + 1
+            start = sequence.computed
+            length = min(len(sequence.tokens) - start, sequence.max_chunk)
+            if length == 1:
+                plan.decode.append(Chunk(sequence, start, start + 1))
+            elif can_prefill():
+                plan.prefill.append(Chunk(sequence, start, start + min(length, budget)))
+                budget -= plan.prefill[-1].length
+        return plan
+
+    def _make_room(self) -> None:
+        """Find a page for every newly sampled token, preempting the youngest sequences if pages have run out.
+
+        They go back to the head of the queue and are recomputed later. Any one sequence fits the cache alone, so the
+        oldest always advances.
+        """
+        index = 0
+        while index < len(self.running):
+            if self.allocator.reserve(self.running[index]):
+                index += 1
+            else:
+                youngest = self.running.pop()
+                self.allocator.release(youngest)
+                self.waiting.appendleft(youngest)
+                self.preemptions += 1
+
+    def _admit(self) -> bool:
+        if not self.waiting or not self.allocator.reserve(self.waiting[0]):
+            return False
+        self.running.append(self.waiting.popleft())
+        return True

@@ -1,0 +1,79 @@
+"""One completion, from its prompt to its last token."""
+
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+import numpy as np
+from jaxtyping import Float32, UInt32
+
+from minimax_jax.engine.text import ReplyText
+from minimax_jax.outputs import FinishReason, TokenLogprobs
+from minimax_jax.params import SamplingParams
+
+
+@dataclass(eq=False)
+class Sequence:
+    tokens: list[int]
+    """The prompt, then the reply so far."""
+    params: SamplingParams
+    key: UInt32[np.ndarray, " 2"]
+    max_length: int
+    max_chunk: int
+    """The most tokens that one step may feed."""
+    reply: ReplyText
+    prompt_length: int = field(init=False)
+
+    computed: int = 0
+    """The number of tokens in the cache."""
+    pages: list[int] = field(default_factory=list)
+    slot: int = -1
+
+    logprobs: list[TokenLogprobs] | None = None
+    prompt_logprobs: list[TokenLogprobs | None] | None = None
+    prompt_logits: list[Float32[np.ndarray, " vocab"]] | None = None
+    """If not None, the sequence is only scored: it collects the logits after each token, and has no reply."""
+    finish_reason: FinishReason | None = None
+    stop_reason: int | str | None = None
+    failure: Exception | None = None
+
+    def __post_init__(self) -> None:
+        self.prompt_length = len(self.tokens)
+
+    @property
+    def finished(self) -> bool:
+        return self.finish_reason is not None or self.failure is not None
+
+    @property
+    def generated(self) -> list[int]:
+        return self.tokens[self.prompt_length :]
+
+    def append(self, token: int, model_stops: tuple[int, ...]) -> None:
+        """Add a sampled token, and finish if it ends the reply."""
+        self.tokens.append(token)
+        if token in (self.params.stop_token_ids or ()):
+            self.finish_reason, self.stop_reason = "stop", token
+        elif token in model_stops and not self.params.ignore_eos:
+            self.finish_reason = "stop"
+        elif (stop := self.reply.add(token)) is not None:
+            self.finish_reason, self.stop_reason = "stop", stop
+        elif len(self.tokens) >= self.max_length:
+            self.finish_reason = "length"
+        if self.finished:
+            self.reply.close()
+
+
+class Chunk(NamedTuple):
+    """The tokens of a sequence that one step feeds."""
+
+    sequence: Sequence
+    start: int
+    end: int
+
+    @property
+    def length(self) -> int:
+        return self.end - self.start
+
+    @property
+    def emits(self) -> bool:
+        """Whether the logits after this chunk choose a new token."""
+        return self.end == len(self.sequence.tokens)

@@ -1,0 +1,102 @@
+"""The engine's device programs, as pure functions."""
+
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jaxtyping import Array, Bool, Float32, Int, UInt32
+
+from minimax_jax.batch import Batch
+from minimax_jax.cache import LayerCaches
+from minimax_jax.model.block import Hidden
+from minimax_jax.model.stack import MiniMax, forward, whole_logits
+from minimax_jax.params import MAX_LOGPROBS
+from minimax_jax.sampling import Logits, Options, Penalties, choose, penalize
+
+
+class History(NamedTuple):
+    """The tokens that each slot's sequence has seen. Only sequences with a penalty keep theirs true."""
+
+    in_prompt: Bool[Array, "slots vocab"]
+    generated: Int[Array, "slots vocab"]
+
+
+class State(NamedTuple):
+    """What stays on the device between steps. Each step takes it by donation and updates it in place."""
+
+    caches: LayerCaches
+    history: History
+
+
+class Inputs(NamedTuple):
+    tokens: Int[Array, " tokens"]
+    starts: Int[Array, " rows"]
+    lengths: Int[Array, " rows"]
+    context: Int[Array, " rows"]
+    page_table: Int[Array, "rows pages"]
+    slots: Int[Array, " rows"]
+    keys: UInt32[Array, "rows 2"]
+    options: Options
+    penalties: Penalties
+    penalized: Bool[Array, " rows"]
+    """The rows that have a penalty and whose token will be kept."""
+    wants_logprobs: Bool[Array, ""]
+
+
+class Scores(NamedTuple):
+    """The log-probability and rank of one token per row, and the likeliest tokens."""
+
+    logprob: Float32[Array, " rows"]
+    rank: Int[Array, " rows"]
+    top_logprobs: Float32[Array, "rows top"]
+    top_ids: Int[Array, "rows top"]
+
+
+class Outputs(NamedTuple):
+    tokens: Int[Array, " rows"]
+    scores: Scores
+    hidden: Hidden
+
+
+def step(model: MiniMax, state: State, inputs: Inputs, *, decode: bool) -> tuple[State, Outputs]:
+    """Feed a batch through the caches, and sample the token that follows each row."""
+    rows = inputs.starts, inputs.lengths, inputs.context, inputs.page_table, inputs.slots
+    batch = Batch.build(inputs.tokens, *rows, decode=decode)
+    hidden, caches = forward(model, batch, state.caches)
+    raw = whole_logits(model, hidden[batch.last])
+
+    history, slots = state.history, inputs.slots
+    logits = lax.cond(
+        inputs.penalized.any(),
+        lambda: penalize(raw, history.in_prompt[slots], history.generated[slots], inputs.penalties),
+        lambda: raw,
+    )
+    # A draw depends on the sequence's key and position alone: not on its row, its neighbours or a preemption.
+    keys = jax.random.wrap_key_data(inputs.keys, impl="threefry2x32")
+    keys = jax.vmap(jax.random.fold_in)(keys, inputs.context + inputs.lengths)
+    tokens = choose(model.vocabulary.mask(logits), keys, inputs.options)
+    history = history._replace(generated=history.generated.at[slots, tokens].add(inputs.penalized.astype(jnp.int32)))
+
+    blank = jax.tree.map(jnp.zeros_like, jax.eval_shape(_score, raw, tokens))
+    scores = lax.cond(inputs.wants_logprobs, lambda: _score(raw, tokens), lambda: blank)
+    return State(caches, history), Outputs(tokens, scores, hidden)
+
+
+def score(model: MiniMax, hidden: Hidden, targets: Int[Array, " tokens"]) -> tuple[Logits, Scores]:
+    """The logits at positions inside a prompt, and how they rate the tokens that really follow."""
+    logits = whole_logits(model, hidden)
+    return logits, _score(logits, targets)
+
+
+def remember(history: History, slot: Int[Array, ""], seen: History) -> History:
+    """Replace one slot's history."""
+    return jax.tree.map(lambda table, row: table.at[slot].set(row), history, seen)
+
+
+def _score(logits: Logits, tokens: Int[Array, " rows"]) -> Scores:
+    logprobs = jax.nn.log_softmax(logits)
+    own = jnp.take_along_axis(logprobs, tokens[:, None], axis=1)
+    return Scores(
+        own[:, 0], jnp.sum(logprobs > own, axis=1) + 1, *lax.top_k(logprobs, min(MAX_LOGPROBS, logits.shape[1]))
+    )

@@ -1,0 +1,194 @@
+"""The offline API, with vLLM's names and result shapes."""
+
+import contextlib
+import functools
+import itertools
+import os
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+from jax.typing import DTypeLike
+from jaxtyping import Float32
+
+from minimax_jax.chat.template import ChatTemplate, Message
+from minimax_jax.engine import sequence as engine_sequence
+from minimax_jax.engine.core import Engine
+from minimax_jax.engine.sizing import Limits, fit, usable_memory
+from minimax_jax.errors import InputError, check_integer
+from minimax_jax.loading import fill_model, open_model
+from minimax_jax.outputs import CompletionOutput, RequestOutput
+from minimax_jax.params import SamplingParams
+from minimax_jax.runtime import enable_compilation_cache, request_memory_pool
+from minimax_jax.tokenizer import Tokenizer
+
+Prompt = str | Mapping[str, Any]
+"""Text, `{"prompt": text}` or `{"prompt_token_ids": ids}`."""
+Params = SamplingParams | Sequence[SamplingParams] | None
+
+
+class LLM:
+    """A model behind a continuously batching engine. Use it from one thread at a time.
+
+    Args:
+        model: An Orbax folder, a Hugging Face folder or a Hub id.
+        dtype: "bfloat16", "float16", "float32", or "auto" for the checkpoint's own.
+        kv_cache_dtype: The same choices, with "auto" for `dtype`.
+        tensor_parallel_size: The devices that share the model. By default, the most that divide it.
+        expert_parallel_size: The ways that experts are split. By default, as many as possible.
+        max_model_len: The longest prompt plus reply. By default, what fits.
+        max_num_seqs: The most sequences that run at once.
+        max_num_batched_tokens: The most prompt tokens in one step.
+        gpu_memory_utilization: The share of each GPU's memory to use.
+        kv_cache_memory_bytes: The memory for KV pages on each device, in place of what is left.
+        kernels: "pallas", "xla", or "auto" for Pallas where it works.
+        seed: Seeds the requests that have no seed of their own.
+    """
+
+    def __init__(
+        self,
+        model: str | os.PathLike[str],
+        *,
+        dtype: DTypeLike = "auto",
+        kv_cache_dtype: DTypeLike = "auto",
+        tensor_parallel_size: int | None = None,
+        expert_parallel_size: int | None = None,
+        max_model_len: int | None = None,
+        max_num_seqs: int = 64,
+        max_num_batched_tokens: int = 2048,
+        gpu_memory_utilization: float = 0.9,
+        kv_cache_memory_bytes: int | None = None,
+        kernels: str = "auto",
+        seed: int | None = None,
+    ) -> None:
+        limits = Limits(
+            kv_cache_dtype=kv_cache_dtype,
+            max_model_len=max_model_len,
+            max_num_seqs=max_num_seqs,
+            max_num_batched_tokens=max_num_batched_tokens,
+            gpu_memory_utilization=gpu_memory_utilization,
+            kv_cache_memory_bytes=kv_cache_memory_bytes,
+        )
+        if seed is not None:
+            check_integer("seed", seed, least=0)
+        pool_fraction = request_memory_pool(gpu_memory_utilization)
+        enable_compilation_cache()
+
+        checkpoint, module = open_model(model, dtype, tensor_parallel_size, expert_parallel_size, kernels)
+        capacity = fit(module, limits, usable_memory(module, gpu_memory_utilization, pool_fraction))
+        self._tokenizer = Tokenizer.find(checkpoint.folder)
+        self._generation = checkpoint.generation
+        fill_model(module, checkpoint, self._tokenizer)
+        self._engine = Engine(module, self._tokenizer, capacity, seed)
+        self._request_ids = itertools.count()
+
+    @property
+    def max_model_len(self) -> int:
+        """The longest prompt plus reply that this engine takes."""
+        return self._engine.capacity.max_model_len
+
+    def get_tokenizer(self) -> Any:
+        """The checkpoint's tokenizer, as a `transformers` object."""
+        return self._need_tokenizer().pretrained
+
+    def get_default_sampling_params(self) -> SamplingParams:
+        """The settings in the checkpoint's `generation_config.json`, which apply when a call gives none."""
+        names = ("temperature", "top_p", "top_k", "min_p", "repetition_penalty")
+        return SamplingParams(
+            **{name: value for name in names if (value := getattr(self._generation, name)) is not None}
+        )
+
+    def warm_up(self) -> None:
+        """Compile every step now, so that no request waits for the compiler. Otherwise each compiles on first use."""
+        self._engine.runner.warm_up()
+
+    def generate(self, prompts: Prompt | Sequence[Prompt], sampling_params: Params = None) -> list[RequestOutput]:
+        """Continue each prompt, under one `SamplingParams` or one each. All are checked before any runs."""
+        prompts = [prompts] if isinstance(prompts, str | Mapping) else list(prompts)
+        params = list(sampling_params) if isinstance(sampling_params, Sequence) else [sampling_params] * len(prompts)
+        if len(params) != len(prompts):
+            raise InputError(
+                f"There are {len(prompts)} prompts but {len(params)} SamplingParams. Give one, or one each."
+            )
+        requests = [self._request(f"Prompt {i}", *pair) for i, pair in enumerate(zip(prompts, params, strict=True))]
+        for _ in self._engine.run([sequence for _, sequences in requests for sequence in sequences]):
+            pass
+        return [_result(str(next(self._request_ids)), *request) for request in requests]
+
+    def chat(
+        self,
+        messages: Sequence[Message] | Sequence[Sequence[Message]],
+        sampling_params: Params = None,
+        tools: Sequence[Mapping[str, Any]] | None = None,
+        *,
+        chat_template_kwargs: Mapping[str, Any] | None = None,
+    ) -> list[RequestOutput]:
+        """Write the assistant's next turn in one conversation, or in each of a list of them."""
+        several = isinstance(messages, Sequence) and messages and isinstance(messages[0], list | tuple)
+        conversations: Any = messages if several else [messages]
+        prompts = [self._template.render(each, tools, **(chat_template_kwargs or {})) for each in conversations]
+        return self.generate(prompts, sampling_params)
+
+    def stream(
+        self, prompt: Prompt | Sequence[Message], sampling_params: SamplingParams | None = None
+    ) -> Iterator[str]:
+        """The text of one reply, piece by piece, to a prompt or to a list of messages. Closing it frees the request."""
+        self._need_tokenizer()
+        if not isinstance(prompt, str | Mapping):
+            prompt = self._template.render(prompt)
+        _, (sequence, *others) = self._request("The prompt", prompt, sampling_params)
+        if others or sequence.logprobs is not None or sequence.prompt_logprobs is not None:
+            raise InputError("stream gives the text of one reply. For n, logprobs or prompt_logprobs, use generate.")
+
+        def pieces() -> Iterator[str]:
+            shown = 0
+            with contextlib.closing(self._engine.run([sequence])) as steps:
+                for _ in steps:
+                    if (settled := sequence.reply.settled) > shown:
+                        yield sequence.reply.text[shown:settled]
+                        shown = settled
+
+        return pieces()
+
+    def logits(self, token_ids: Sequence[int], chunk_size: int | None = None) -> Float32[np.ndarray, "tokens vocab"]:
+        """The logits after each token, fed through the cache `chunk_size` at a time. A size of 1 is the decode path."""
+        return self._engine.logits(token_ids, chunk_size)
+
+    @functools.cached_property
+    def _template(self) -> ChatTemplate:
+        return ChatTemplate(self._need_tokenizer())
+
+    def _need_tokenizer(self) -> Tokenizer:
+        if self._tokenizer is None:
+            raise InputError(
+                'This checkpoint has no tokenizer. Add its tokenizer.json, or pass {"prompt_token_ids": [...]}.'
+            )
+        return self._tokenizer
+
+    def _request(
+        self, name: str, prompt: Prompt, params: SamplingParams | None
+    ) -> tuple[str | None, list[engine_sequence.Sequence]]:
+        params = self.get_default_sampling_params() if params is None else params
+        if not isinstance(params, SamplingParams):
+            raise InputError(f"sampling_params must be a SamplingParams, not {type(params).__name__}.")
+        match prompt:
+            case {"prompt_token_ids": tokens, **others} if not others:
+                return None, self._engine.completions(name, tokens, params)
+            case str(text) | {"prompt": str(text)} if isinstance(prompt, str) or len(prompt) == 1:
+                return text, self._engine.completions(name, self._need_tokenizer().encode(text), params)
+        raise InputError(
+            f'{name} must be a string, {{"prompt": text}} or {{"prompt_token_ids": ids}}, not {prompt!r:.80}.'
+        )
+
+
+def _result(request_id: str, prompt: str | None, sequences: list[engine_sequence.Sequence]) -> RequestOutput:
+    def completion(index: int, sequence: engine_sequence.Sequence) -> CompletionOutput:
+        tokens, logprobs = sequence.generated, sequence.logprobs
+        total = None if logprobs is None else sum(entry[t].logprob for t, entry in zip(tokens, logprobs, strict=True))
+        return CompletionOutput(
+            index, sequence.reply.text, tokens, total, logprobs, sequence.finish_reason, sequence.stop_reason
+        )
+
+    first = sequences[0]
+    outputs = list(itertools.starmap(completion, enumerate(sequences)))
+    return RequestOutput(request_id, prompt, first.tokens[: first.prompt_length], first.prompt_logprobs, outputs)

@@ -1,0 +1,147 @@
+"""From a checkpoint to a sharded model."""
+
+import functools
+import itertools
+import logging
+import os
+from collections.abc import Mapping, Sequence
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.sharding import Mesh
+from jax.typing import DTypeLike
+from jaxtyping import Array
+
+from convert import ModelConfig, open_checkpoint
+from convert.checkpoint import Checkpoint
+from convert.tensors import TensorSpec
+from minimax_jax.cache import bytes_per_device, resolve_dtype
+from minimax_jax.errors import InputError, check_choice
+from minimax_jax.model.stack import MiniMax
+from minimax_jax.model.weights import Blueprint, named_weights
+from minimax_jax.runtime import format_bytes
+from minimax_jax.sharding import make_mesh, sharding, ways
+from minimax_jax.tokenizer import Tokenizer
+from minimax_jax.vocabulary import Vocabulary
+from pallas_kernels.lightning import select_kernels
+
+logger = logging.getLogger(__name__)
+
+SCALES = "_scale_inv"
+
+
+def load(
+    path: str | os.PathLike[str],
+    *,
+    dtype: DTypeLike = "auto",
+    tensor_parallel_size: int | None = None,
+    expert_parallel_size: int | None = None,
+    kernels: str = "auto",
+) -> MiniMax:
+    """Load an Orbax folder, a Hugging Face folder or a Hub id as a sharded Flax module.
+
+    The options are those of `LLM`. Each device reads only its own slice of the weights.
+    """
+    checkpoint, model = open_model(path, dtype, tensor_parallel_size, expert_parallel_size, kernels)
+    fill_model(model, checkpoint, Tokenizer.find(checkpoint.folder))
+    return model
+
+
+def open_model(
+    path: str | os.PathLike[str],
+    dtype: DTypeLike,
+    tensor_parallel_size: int | None,
+    expert_parallel_size: int | None,
+    kernels: str,
+) -> tuple[Checkpoint, MiniMax]:
+    """Check a checkpoint and the options, cheapest first, and describe the model. No weight is read yet."""
+    resolve_dtype("dtype", dtype, auto=jnp.float32)
+    check_choice("kernels", kernels, ("auto", "xla", "pallas"))
+    checkpoint = open_checkpoint(path)
+    mesh = make_mesh(checkpoint.config, tensor_parallel_size, expert_parallel_size)
+    return checkpoint, describe_model(checkpoint.config, checkpoint.tensors, mesh, dtype, kernels)
+
+
+def describe_model(
+    config: ModelConfig, tensors: Mapping[str, TensorSpec], mesh: Mesh, dtype: DTypeLike = "auto", kernels: str = "auto"
+) -> MiniMax:
+    """The model with a shape, dtype and sharding in place of each weight: enough to size it and to compile it."""
+    dtype = resolve_dtype("dtype", dtype, auto=tensors["embed_tokens.weight"].dtype)
+    chosen = "xla"
+    if "lightning" in config.mixers:
+        try:
+            chosen = select_kernels(kernels, head_dim=config.head_dim, dtype=dtype, device=mesh.devices.flat[0])
+        except ValueError as error:
+            raise InputError(str(error)) from error
+    if kernels != "xla":
+        logger.info("Softmax attention and the experts use XLA: they have no Pallas kernel yet")
+    return MiniMax(Blueprint(config, tensors, mesh, dtype, chosen))
+
+
+def fill_model(model: MiniMax, checkpoint: Checkpoint, tokenizer: Tokenizer | None) -> None:
+    """Read a described model's weights, a layer at a time so that a cast never holds two copies of more than that."""
+    mesh, variables = model.mesh, named_weights(model)
+    logger.info(
+        "Loading %s a device in %s on %s: tensor_parallel_size=%d, expert_parallel_size=%d",
+        format_bytes(bytes_per_device(model)),
+        model.dtype,
+        mesh.devices.flat[0].device_kind,
+        mesh.size,
+        ways(mesh, "experts"),
+    )
+    if unread := sorted(checkpoint.tensors.keys() - variables.keys()):
+        raise InputError(f"The checkpoint holds {unread[0]}, which this model has no use for.")
+
+    for _, names in itertools.groupby(variables, key=lambda name: name.split(".")[:2]):
+        wanted = {name: variables[name].get_value() for name in names}
+        for name, array in _read(checkpoint, wanted, mesh).items():
+            variables[name].set_value(array)
+    model.vocabulary = _find_vocabulary(model, tokenizer, checkpoint.generation.stop_token_ids)
+
+
+def _read(checkpoint: Checkpoint, wanted: Mapping[str, jax.ShapeDtypeStruct], mesh: Mesh) -> dict[str, Array]:
+    # Scales whose blocks the mesh cuts cannot be split as they are stored. They are small, so each device reads all.
+    cut = {name for name, target in wanted.items() if checkpoint.tensors[name].shape != target.shape}
+    arrays = checkpoint.read({name: sharding(mesh) if name in cut else wanted[name].sharding for name in wanted})
+    for name, target in wanted.items():
+        if name in cut:
+            assert checkpoint.config.weight_block is not None
+            matrix = checkpoint.tensors[name.removesuffix(SCALES)].shape[-2:]
+            arrays[name] = _repeat_scales(arrays[name], matrix, checkpoint.config.weight_block, target)
+        if arrays[name].dtype != target.dtype:
+            arrays[name] = _cast(name, arrays[name], target.dtype)
+    return arrays
+
+
+def _repeat_scales(scales: Array, matrix: Sequence[int], block: Sequence[int], target: jax.ShapeDtypeStruct) -> Array:
+    """Give each of the finer blocks the scale of the stored block that it lies in."""
+    rows, columns = (
+        np.arange(count) * (size // count) // edge
+        for count, size, edge in zip(target.shape[-2:], matrix, block, strict=True)
+    )
+    repeated = np.asarray(scales)[..., rows[:, None], columns]
+    return jax.make_array_from_callback(target.shape, target.sharding, repeated.__getitem__)
+
+
+def _cast(name: str, array: Array, dtype: jnp.dtype) -> Array:
+    cast = array.astype(dtype)
+    if dtype == jnp.float16 and jnp.isinf(cast).any():
+        raise InputError(f"{name} has values too large for float16. Use dtype bfloat16 or float32.")
+    return cast
+
+
+def _find_vocabulary(model: MiniMax, tokenizer: Tokenizer | None, stop_token_ids: tuple[int, ...]) -> Vocabulary:
+    size = model.config.vocab_size
+    if tokenizer is None:
+        return Vocabulary(size, num_tokens=size, stop_token_ids=stop_token_ids)
+    stop = tuple(dict.fromkeys((*stop_token_ids, *tokenizer.stop_token_ids)))
+    num_tokens = min(max(tokenizer.ids) + 1, size)
+    blank = np.flatnonzero(_blank_rows(model.embed_tokens.weight[...], model.mesh)).tolist()
+    untrained = (tokenizer.added_ids.intersection(blank) | (set(range(num_tokens)) - tokenizer.ids)) - set(stop)
+    return Vocabulary(size, num_tokens, tuple(sorted(untrained)), stop)
+
+
+@functools.partial(jax.jit, static_argnames="mesh")
+def _blank_rows(table: Array, mesh: Mesh) -> Array:
+    return jax.lax.with_sharding_constraint(jnp.all(table == 0, axis=1), sharding(mesh))

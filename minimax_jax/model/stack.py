@@ -1,0 +1,100 @@
+"""The whole model, and the boundary between global arrays and each device's slices."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+from jax.sharding import PartitionSpec
+from jaxtyping import Array, ArrayLike, Float32, Int
+
+from minimax_jax.batch import Batch
+from minimax_jax.cache import CACHE_AXES, LayerCaches
+from minimax_jax.errors import check_token_ids
+from minimax_jax.model.block import Block, Hidden
+from minimax_jax.model.lightning import decay_slopes
+from minimax_jax.model.linear import Embedding
+from minimax_jax.model.norm import RMSNorm
+from minimax_jax.model.weights import Blueprint, named_weights
+from minimax_jax.sharding import partition
+from minimax_jax.vocabulary import Vocabulary
+
+REPLICATED = PartitionSpec()
+
+# Layers of one kind have one pytree structure, so each kind is traced once however deep the model is.
+_run_block = jax.jit(Block.__call__)
+
+
+class MiniMax(nnx.Module):
+    """A MiniMax language model, sharded over `mesh`. It is a pytree: pass it to jitted functions as an argument."""
+
+    def __init__(self, blueprint: Blueprint) -> None:
+        self.config = config = blueprint.config
+        self.mesh = blueprint.mesh
+        self.dtype = blueprint.dtype
+        self.kernels = blueprint.kernels
+        self.vocabulary = Vocabulary(config.vocab_size, num_tokens=config.vocab_size)
+
+        self.embed_tokens = Embedding(blueprint / "embed_tokens")
+        self.layers = nnx.List(Block(blueprint / f"layers.{i}", mixer) for i, mixer in enumerate(config.mixers))
+        self.norm = RMSNorm(blueprint / "norm", config.norm_eps)
+        self.lm_head = Embedding(blueprint / "lm_head") if "lm_head.weight" in blueprint else None
+
+    def __call__(self, tokens: Int[ArrayLike, "batch length"]) -> Float32[Array, "batch length vocab"]:
+        """The logits at every position, with no cache. This is the differentiable path."""
+        check_token_ids("tokens", tokens, ndim=2, vocab_size=self.config.vocab_size)
+        return _all_logits(self, jnp.asarray(tokens, jnp.int32))
+
+    def _per_device(
+        self, function: Callable[..., Any], in_specs: tuple[Any, ...], out_specs: Any
+    ) -> Callable[..., Any]:
+        """Turn `function(local_model, *local_args)` into a function of the global `args`."""
+        weights, structure = jax.tree.flatten(self)
+        specs = [partition(variable.axes) for variable in named_weights(self).values()]
+        mapped = jax.shard_map(
+            lambda weights, *args: function(jax.tree.unflatten(structure, weights), *args),
+            mesh=self.mesh,
+            in_specs=(specs, *in_specs),
+            out_specs=out_specs,
+            check_vma=False,
+        )
+        return lambda *args: mapped(weights, *args)
+
+
+def forward(model: MiniMax, batch: Batch, caches: LayerCaches | None) -> tuple[Hidden, LayerCaches | None]:
+    """Run the layers and the final norm over a batch, reading and extending the caches if there are any."""
+    config = model.config
+
+    def local(model: MiniMax, batch: Batch, caches: LayerCaches | None) -> tuple[Hidden, LayerCaches | None]:
+        x, updated = model.embed_tokens.lookup(batch.tokens), []
+        for index, (block, mixer) in enumerate(zip(model.layers, config.mixers, strict=True)):
+            mixer_args = [decay_slopes(config, index)] if mixer == "lightning" else []
+            x, cache = _run_block(block, x, batch, caches and caches[index], *mixer_args)
+            updated.append(cache)
+        return model.norm(x), caches and tuple(updated)
+
+    cache_specs = caches and tuple(partition(CACHE_AXES[mixer]) for mixer in config.mixers)
+    return model._per_device(local, (REPLICATED, cache_specs), (REPLICATED, cache_specs))(batch, caches)
+
+
+def unembed(model: MiniMax, hidden: Hidden) -> Float32[Array, "tokens vocab"]:
+    """The logits of final hidden states, split over devices by token id."""
+
+    def local(model: MiniMax, hidden: Hidden) -> Array:
+        return (model.embed_tokens if model.lm_head is None else model.lm_head)(hidden)
+
+    return model._per_device(local, (REPLICATED,), partition((None, "vocab")))(hidden)
+
+
+def whole_logits(model: MiniMax, hidden: Hidden) -> Float32[Array, "tokens vocab"]:
+    """The same, gathered once onto every device, so that sampling needs no further collective."""
+    return jax.lax.with_sharding_constraint(unembed(model, hidden), jax.NamedSharding(model.mesh, REPLICATED))
+
+
+@jax.jit
+def _all_logits(model: MiniMax, tokens: Int[Array, "batch length"]) -> Float32[Array, "batch length vocab"]:
+    hidden, _ = forward(model, Batch.whole(tokens), None)
+    # Under jit a bad id cannot raise, so it spoils its row visibly.
+    valid = model.vocabulary.contains(tokens).all(axis=1)
+    return jnp.where(valid[:, None, None], unembed(model, hidden).reshape(*tokens.shape, -1), jnp.nan)

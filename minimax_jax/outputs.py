@@ -1,0 +1,43 @@
+"""What the engine returns, in vLLM's shapes."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+FinishReason = Literal["stop", "length"]
+
+
+@dataclass(frozen=True)
+class Logprob:
+    """A token's log-probability under the model itself, before any temperature, filter or penalty."""
+
+    logprob: float
+    rank: int
+    """1 for the likeliest token."""
+    decoded_token: str | None
+
+
+TokenLogprobs = dict[int, Logprob]
+"""The token at one position, then the likeliest others, by id."""
+
+
+@dataclass(frozen=True)
+class CompletionOutput:
+    index: int
+    text: str
+    token_ids: list[int]
+    cumulative_logprob: float | None
+    logprobs: list[TokenLogprobs] | None
+    finish_reason: FinishReason | None
+    stop_reason: int | str | None
+    """The requested stop string or stop token that ended the reply, if one did."""
+
+
+@dataclass(frozen=True)
+class RequestOutput:
+    request_id: str
+    prompt: str | None
+    prompt_token_ids: list[int]
+    prompt_logprobs: list[TokenLogprobs | None] | None
+    """The first entry is None, since nothing predicts the first token."""
+    outputs: list[CompletionOutput]
+    finished: bool = True

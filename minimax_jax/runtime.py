@@ -1,0 +1,49 @@
+"""Settings of the JAX process that an engine needs: the compilation cache and the size of the GPU memory pool."""
+
+import logging
+import os
+from pathlib import Path
+
+import jax
+from jax._src import xla_bridge
+from jax.experimental.compilation_cache import compilation_cache
+
+logger = logging.getLogger(__name__)
+
+POOL_VARIABLES = ("XLA_CLIENT_MEM_FRACTION", "XLA_PYTHON_CLIENT_MEM_FRACTION")
+DEFAULT_POOL_FRACTION = 0.75
+
+
+def enable_compilation_cache() -> None:
+    """Keep compiled programs on disk between runs, unless the user has set up or turned off JAX's cache."""
+    settings = jax.config.values
+    if settings["jax_compilation_cache_dir"] or not settings["jax_enable_compilation_cache"]:
+        return
+    folder = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "minimax-jax" / "compiled"
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        logger.warning("Compiled programs will not be kept (%s). Set JAX_COMPILATION_CACHE_DIR to keep them.", error)
+        return
+    compilation_cache.set_cache_dir(str(folder))
+    # JAX decides at its first compilation whether it has a cache.
+    compilation_cache.reset_cache()
+
+
+def request_memory_pool(fraction: float) -> float:
+    """Ask for this share of each GPU's memory, and return the share that JAX's pool has or will have.
+
+    The pool is sized once, when JAX first touches a device, and a size that the user has set is left alone.
+    """
+    for variable in POOL_VARIABLES:
+        if os.environ.get(variable):
+            return float(os.environ[variable])
+    if xla_bridge.backends_are_initialized():
+        return DEFAULT_POOL_FRACTION
+    os.environ[POOL_VARIABLES[-1]] = str(fraction)
+    return fraction
+
+
+def format_bytes(count: float) -> str:
+    unit, size = next(((u, s) for u, s in [("GiB", 2**30), ("MiB", 2**20)] if abs(count) >= s), ("KiB", 2**10))
+    return f"{count / size:.1f} {unit}"

@@ -1,0 +1,134 @@
+"""Choosing tokens from logits, on the device. Every option is an array, so no value of one compiles anything."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jaxtyping import Array, ArrayLike, Bool, Float, Float32, Int, PRNGKeyArray
+
+from minimax_jax.errors import InputError, known
+
+Logits = Float32[Array, "rows vocab"]
+
+NO_TOKEN = -1
+"""What a row gets when its logits hold NaN or infinity, in place of an arbitrary token."""
+
+# Dividing by less could overflow, and would leave only the best token anyway.
+GREEDY_BELOW = 1e-5
+
+RANGES: dict[str, tuple[str, Callable[[np.ndarray], np.ndarray]]] = {
+    "temperature": ("a number of at least 0 (0 is greedy)", lambda x: x >= 0),
+    "top_p": ("a number above 0 and at most 1", lambda x: (x > 0) & (x <= 1)),
+    "top_k": ("a positive integer, or 0 or -1 for no limit", lambda x: (x >= -1) & (x < 2**31) & (x % 1 == 0)),
+    "min_p": ("a number from 0 to 1", lambda x: (x >= 0) & (x <= 1)),
+    "presence_penalty": ("a number from -2 to 2", lambda x: abs(x) <= 2),
+    "frequency_penalty": ("a number from -2 to 2", lambda x: abs(x) <= 2),
+    "repetition_penalty": ("a number above 0 (1 is none)", lambda x: x > 0),
+}
+
+
+def check_range(name: str, value: Any) -> None:
+    """Refuse a bad value of a sampling option, unless it is being traced."""
+    array, (expected, accepts) = known(value), RANGES[name]
+    if array is None:
+        return
+    numeric = jnp.issubdtype(array.dtype, jnp.integer) or jnp.issubdtype(array.dtype, jnp.floating)
+    if not (numeric and np.all(abs(array) <= np.finfo(np.float32).max) and np.all(accepts(array.astype(np.float64)))):
+        raise InputError(f"{name} must be {expected}, not {value!r}.")
+
+
+class Options(NamedTuple):
+    temperature: Float32[Array, " rows"]
+    top_p: Float32[Array, " rows"]
+    top_k: Int[Array, " rows"]
+    min_p: Float32[Array, " rows"]
+
+    @classmethod
+    def spread(cls, rows: int, *values: ArrayLike) -> "Options":
+        """Check the four options, each a scalar or one value a row, and give every row its own."""
+        for name, value in zip(cls._fields, values, strict=True):
+            check_range(name, value)
+            if np.shape(value) not in [(), (rows,)]:
+                raise InputError(
+                    f"{name} must be a scalar or have one value for each of {rows} rows, not shape {np.shape(value)}."
+                )
+        dtypes = (jnp.float32, jnp.float32, jnp.int32, jnp.float32)
+        return cls(*(jnp.broadcast_to(jnp.asarray(v, d), (rows,)) for v, d in zip(values, dtypes, strict=True)))
+
+
+def sample(
+    logits: Float[ArrayLike, "batch vocab"],
+    key: PRNGKeyArray,
+    temperature: ArrayLike = 1.0,
+    top_p: ArrayLike = 1.0,
+    top_k: ArrayLike = 0,
+    min_p: ArrayLike = 0.0,
+) -> Int[Array, " batch"]:
+    """Draw one token per row. Each option is a scalar or has one value per row, and temperature 0 is greedy.
+
+    After the temperature come min-p, top-k and top-p, in that order. A row whose logits hold NaN gives -1.
+    """
+    logits = jnp.asarray(logits, jnp.float32)
+    if logits.ndim != 2:
+        raise InputError(f"logits must have shape [batch, vocab], not {list(logits.shape)}.")
+    rows = logits.shape[0]
+    return choose(logits, jax.random.split(key, rows), Options.spread(rows, temperature, top_p, top_k, min_p))
+
+
+@jax.jit
+def choose(logits: Logits, keys: PRNGKeyArray, options: Options) -> Int[Array, " rows"]:
+    """Each row's token depends on that row's logits, key and options alone."""
+    peak, best = logits.max(-1), logits.argmax(-1)
+    greedy = options.temperature < GREEDY_BELOW
+
+    def draw() -> Array:
+        scaled = (logits - peak[:, None]) / jnp.where(greedy, 1, options.temperature)[:, None]
+        scaled = jnp.where(scaled >= jnp.log(options.min_p)[:, None], scaled, -jnp.inf)
+        scaled = _keep_best(scaled, jnp.ones_like, options.top_k.astype(jnp.float32), where=options.top_k > 0)
+        scaled = _keep_best(scaled, jax.nn.softmax, options.top_p, where=options.top_p < 1)
+        return jnp.where(greedy, best, jax.vmap(jax.random.categorical)(keys, scaled))
+
+    tokens = lax.cond(greedy.all(), lambda: best, draw)
+    # A maximum may skip NaN on some backends, so look for it separately.
+    return jnp.where(jnp.isfinite(peak) & ~jnp.isnan(logits).any(-1), tokens, NO_TOKEN).astype(jnp.int32)
+
+
+def _keep_best(
+    scaled: Logits, weigh: Callable[[Logits], Logits], target: Float32[Array, " rows"], where: Bool[Array, " rows"]
+) -> Logits:
+    """Keep the fewest best tokens whose weights reach `target`, and any that tie with the last of them.
+
+    No logit is above zero, so the bits of its size order the tokens as integers do. Finding the cut-off one bit at a
+    time takes 31 sums, which is much cheaper than sorting 200,000 tokens.
+    """
+
+    def cut() -> Logits:
+        weights, distance = weigh(scaled), lax.bitcast_convert_type(jnp.abs(scaled), jnp.int32)
+
+        def refine(step: Array, limit: Array) -> Array:
+            wider = limit | (1 << (30 - step))
+            short = jnp.where(distance < wider[:, None], weights, 0).sum(-1) < target
+            return jnp.where(short, wider, limit)
+
+        limit = lax.fori_loop(0, 31, refine, jnp.zeros(target.shape, jnp.int32))
+        return jnp.where((distance <= limit[:, None]) | ~where[:, None], scaled, -jnp.inf)
+
+    return lax.cond(where.any(), cut, lambda: scaled)
+
+
+class Penalties(NamedTuple):
+    presence: Float32[Array, " rows"]
+    frequency: Float32[Array, " rows"]
+    repetition: Float32[Array, " rows"]
+
+
+def penalize(
+    logits: Logits, in_prompt: Bool[Array, "rows vocab"], generated: Int[Array, "rows vocab"], penalties: Penalties
+) -> Logits:
+    """Repetition counts the prompt and the reply; presence and frequency count the reply alone."""
+    presence, frequency, repetition = (x[:, None] for x in penalties)
+    scale = jnp.where(in_prompt | (generated > 0), repetition, 1)
+    return jnp.where(logits > 0, logits / scale, logits * scale) - frequency * generated - presence * (generated > 0)

@@ -1,0 +1,58 @@
+"""Text to token ids and back, by the checkpoint's own tokenizer files."""
+
+import functools
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any, Self
+
+from convert import CheckpointError
+from minimax_jax.errors import InputError
+
+
+class Tokenizer:
+    def __init__(self, pretrained: Any) -> None:
+        self.pretrained = pretrained
+        self.backend = pretrained.backend_tokenizer
+        # A tokenizer file may ask for both, and either would silently change a prompt.
+        self.backend.no_truncation()
+        self.backend.no_padding()
+
+    @classmethod
+    def find(cls, folder: Path) -> Self | None:
+        """The tokenizer in a checkpoint's folder, if it has one."""
+        whole = (folder / "tokenizer.json").is_file()
+        if not whole and not (folder / "vocab.json").is_file():
+            return None
+        import transformers  # It takes seconds, which `--help` and `convert` should not pay.
+
+        # Naming the class takes the files as they are, and leaves no way for a checkpoint's own code to run.
+        kind: Any = transformers.PreTrainedTokenizerFast if whole else transformers.GPT2Tokenizer
+        try:
+            return cls(kind.from_pretrained(folder, local_files_only=True, trust_remote_code=False))
+        except Exception as error:  # `tokenizers` raises nothing more specific.
+            raise CheckpointError(
+                f"The tokenizer in {folder} cannot be read ({error}). Fetch its files again."
+            ) from error
+
+    @functools.cached_property
+    def ids(self) -> set[int]:
+        return set(self.backend.get_vocab().values())
+
+    @property
+    def added_ids(self) -> set[int]:
+        return set(self.backend.get_added_tokens_decoder())
+
+    @property
+    def stop_token_ids(self) -> tuple[int, ...]:
+        return () if self.pretrained.eos_token_id is None else (self.pretrained.eos_token_id,)
+
+    def encode(self, text: str) -> list[int]:
+        """The ids of the text and nothing else: chat templates write their own opening tokens."""
+        try:
+            text.encode()
+        except UnicodeEncodeError as error:
+            raise InputError(f"The prompt is not valid Unicode at character {error.start}. Give it as UTF-8.") from None
+        return self.backend.encode(text, add_special_tokens=False).ids
+
+    def decode(self, ids: Sequence[int], skip_special_tokens: bool = False) -> str:
+        return self.backend.decode(ids, skip_special_tokens=skip_special_tokens)

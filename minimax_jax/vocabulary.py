@@ -1,0 +1,25 @@
+"""Which token ids a model may produce, and which of them end a reply."""
+
+from dataclasses import dataclass
+
+import jax.numpy as jnp
+from jaxtyping import Array, Bool, Float32, Int
+
+
+@dataclass(frozen=True)
+class Vocabulary:
+    size: int
+    """The number of rows in the embedding and the LM head."""
+    num_tokens: int
+    """Ids from here on have a row but no token."""
+    untrained_ids: tuple[int, ...] = ()
+    """Added tokens whose embedding is all zeros, and gaps in the tokenizer's ids."""
+    stop_token_ids: tuple[int, ...] = ()
+
+    def contains(self, tokens: Int[Array, "*shape"]) -> Bool[Array, "*shape"]:
+        return (tokens >= 0) & (tokens < self.size)
+
+    def mask(self, logits: Float32[Array, "rows vocab"]) -> Float32[Array, "rows vocab"]:
+        """Put minus infinity on the ids that must never be sampled."""
+        usable = (jnp.arange(self.size) < self.num_tokens).at[jnp.array(self.untrained_ids, jnp.int32)].set(False)
+        return jnp.where(usable, logits, -jnp.inf)

@@ -1,0 +1,1 @@
+"""Causal softmax attention with grouped queries, over a paged cache or over whole sequences."""

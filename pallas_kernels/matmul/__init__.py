@@ -1,0 +1,1 @@
+"""Matrix products with plain or quantised weights: dense, and grouped by expert."""
