@@ -6,7 +6,7 @@ import re
 import warnings
 from collections.abc import Callable, Hashable, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from typing import Literal, get_args
+from typing import Any, Literal, get_args
 
 import jax
 import numpy as np
@@ -47,6 +47,13 @@ def target_kind() -> str:
         return device.device_kind
     default = jax.config.jax_default_device
     return (default if isinstance(default, jax.Device) else jax.local_devices(backend=default)[0]).device_kind
+
+
+def interpret_params() -> Any:
+    """The `interpret` argument for a kernel being traced: the interpreter for a CPU, and None for a GPU."""
+    from jax.experimental.pallas import mosaic_gpu  # Slow to import, and the XLA path must work without it.
+
+    return mosaic_gpu.InterpretGPUParams() if target_kind() == "cpu" else None
 
 
 @functools.cache
