@@ -16,7 +16,7 @@ import tensorstore
 
 from convert.tensors import Index, TensorSpec
 
-PIECE_BYTES = 32 * 2**20
+PIECE_BYTES = 16 * 2**20
 _TILE_SIDE = 256
 _VECTOR_TILE = 2**16
 

@@ -87,14 +87,15 @@ def _save_tree(folder: Path, groups: Mapping[str, Mapping[str, TensorSpec]]) -> 
 
     Orbax saves only whole arrays that are in memory, and one layer of a released model can be 11 GB.
     """
-    import orbax.checkpoint.experimental.v1 as ocp
-
-    context = ocp.Context()
-    context.array.saving.use_ocdbt = False
-    context.array.saving.use_zarr3 = True
     trees = {group: {name: np.zeros(1) for name in specs} for group, specs in groups.items() if specs}
-    with context, _orbax_quietened(), _as_os_error():
-        ocp.save_checkpointables(folder, trees)
+    with _orbax_quietened():
+        import orbax.checkpoint.experimental.v1 as ocp
+
+        context = ocp.Context()
+        context.array.saving.use_ocdbt = False
+        context.array.saving.use_zarr3 = True
+        with context, _as_os_error():
+            ocp.save_checkpointables(folder, trees)
     # Orbax needs only that this file exists, and would leave the path of the staging folder in it.
     (folder / "commit_success.txt").write_bytes(b"")
 

@@ -34,72 +34,85 @@ def locate(source: str | os.PathLike[str], check: Callable[[Path], object]) -> P
     return _download(source, check)
 
 
-def _download(repo: str, check: Callable[[Path], object]) -> Path:
-    outage = _outage(repo)
-    folder = _fetch(repo, [CONFIG_FILE, INDEX_FILE], None, outage)
-    if not (folder / CONFIG_FILE).exists():
-        raise _unreachable(repo, outage) if outage else _lacks(repo, [CONFIG_FILE])
-    check(folder)
+class _Unreachable(Exception):
+    """The Hub gave no answer, as opposed to a refusal."""
 
-    weight_map = read_weight_map(folder)
-    shards = sorted(set(weight_map.values())) if weight_map else [SINGLE_FILE]
+
+def _download(repo: str, check: Callable[[Path], object]) -> Path:
+    try:
+        offered = _list_files(repo)
+    except _Unreachable as outage:
+        return _from_cache(repo, check, outage)
+
+    if CONFIG_FILE not in offered:
+        raise _lacks(repo, [CONFIG_FILE])
+    folder = _fetch(repo, [CONFIG_FILE, INDEX_FILE])
+    check(folder)
+    shards = _shards(folder)
+    if missing := [shard for shard in shards if shard not in offered]:
+        raise _lacks(repo, missing)
     # A snapshot's folder is named after its commit, which keeps the weights in step with the config just checked.
-    _fetch(repo, [*COMPANION_FILES, *shards], folder.name, outage)
-    if missing := [shard for shard in shards if not (folder / shard).exists()]:
-        raise _unreachable(repo, outage) if outage else _lacks(repo, missing)
-    if outage:
-        logger.warning("The Hugging Face Hub cannot be reached, so %s comes from the local cache.", repo)
+    return _fetch(repo, [*COMPANION_FILES, *shards], revision=folder.name)
+
+
+def _from_cache(repo: str, check: Callable[[Path], object], outage: _Unreachable) -> Path:
+    import huggingface_hub
+
+    try:
+        files = [CONFIG_FILE, INDEX_FILE, *COMPANION_FILES]
+        folder = Path(huggingface_hub.snapshot_download(repo, allow_patterns=files, local_files_only=True))
+        whole = all((folder / file).exists() for file in [CONFIG_FILE, *_shards(folder)])
+    except OSError:
+        whole = False
+    if not whole:
+        raise CheckpointError(
+            f"There is no folder {repo}, the Hugging Face Hub cannot be reached ({outage}), and its local cache has "
+            "no whole copy of that model. Check the path or the connection."
+        ) from outage
+    check(folder)
+    logger.warning("The Hugging Face Hub cannot be reached (%s), so %s comes from the local cache.", outage, repo)
     return folder
 
 
-def _outage(repo: str) -> str | None:
-    """Why the Hub cannot be reached, or None if it can. One request with a time limit, where downloads would retry."""
+def _list_files(repo: str) -> set[str]:
+    """One request with a time limit. Downloads retry for long, so they are no way to learn that the Hub is down."""
     import httpx2
-    import huggingface_hub
-    from huggingface_hub import errors
+    from huggingface_hub import HfApi, errors
 
     try:
-        huggingface_hub.model_info(repo, timeout=_TIMEOUT_SECONDS)
+        return {file.rfilename for file in HfApi().model_info(repo, timeout=_TIMEOUT_SECONDS).siblings or ()}
     except errors.HFValidationError as error:
         raise CheckpointError(f"There is no folder {repo}, nor is that a valid Hub id. Check the spelling.") from error
     except errors.HfHubHTTPError as error:
         status = error.response.status_code
         if status not in (401, 403, 404):
-            return f"HTTP {status}"
+            raise _Unreachable(f"HTTP {status}") from error
         raise CheckpointError(
             f"There is no folder {repo}, and the Hugging Face Hub offers no model of that name (HTTP {status}). "
             "Check the spelling; for a private or gated model, run `hf auth login`."
         ) from error
-    except (httpx2.HTTPError, OSError, ValueError) as error:
-        return _first_line(error)
-    return None
+    except (httpx2.HTTPError, OSError, ValueError) as error:  # A proxy's sign-in page in place of JSON is a ValueError.
+        raise _Unreachable(_first_line(error)) from error
 
 
-def _fetch(repo: str, files: list[str], revision: str | None, outage: str | None) -> Path:
+def _fetch(repo: str, files: list[str], revision: str | None = None) -> Path:
+    """Downloads those of the files that the repository has."""
     import httpx2
     import huggingface_hub
 
     patterns = [glob.escape(file) for file in files]
     try:
-        return Path(
-            huggingface_hub.snapshot_download(
-                repo, revision=revision, allow_patterns=patterns, local_files_only=outage is not None
-            )
-        )
+        return Path(huggingface_hub.snapshot_download(repo, revision=revision, allow_patterns=patterns))
     except (httpx2.HTTPError, OSError, RuntimeError) as error:
-        if outage:
-            raise _unreachable(repo, outage) from error
         raise CheckpointError(
             f"Downloading {repo} failed: {_first_line(error)}. Check the connection, the free disk space and, for a "
             "gated model, `hf auth login`. Then try again: finished files are kept."
         ) from error
 
 
-def _unreachable(repo: str, outage: str) -> CheckpointError:
-    return CheckpointError(
-        f"There is no folder {repo}, the Hugging Face Hub cannot be reached ({outage}), and its local cache has no "
-        "whole copy of that model. Check the path or the connection."
-    )
+def _shards(folder: Path) -> list[str]:
+    weight_map = read_weight_map(folder)
+    return [SINGLE_FILE] if weight_map is None else sorted(set(weight_map.values()))
 
 
 def _lacks(repo: str, files: list[str]) -> CheckpointError:

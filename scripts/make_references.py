@@ -19,6 +19,8 @@ def main() -> None:
             name: transformers_reference.logits(tiny.write_checkpoint(Path(scratch, name), name), TOKENS)
             for name in tiny.MODELS
         }
+        stored = tiny.write_checkpoint(Path(scratch, "format-1"), "hybrid", **tiny.FORMAT_1)
+        logits["format-1"] = transformers_reference.logits(stored, TOKENS)
     np.testing.assert_array_equal(logits.pop("hybrid-hf"), logits["hybrid"])
     for name, values in logits.items():
         np.savez_compressed(tiny.DATA / f"{name}.npz", tokens=TOKENS, logits=values)

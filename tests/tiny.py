@@ -107,6 +107,17 @@ MODELS = {
     },
 }
 
+FORMAT_1 = {
+    "num_hidden_layers": 2,
+    "attn_type_list": [0, 1],
+    "hidden_size": 16,
+    "num_attention_heads": 2,
+    "head_dim": 8,
+    "rotary_dim": 4,
+    "intermediate_size": 8,
+}
+"""The overrides of "hybrid" that tests/data/format-1 was converted from. That folder is never to be rewritten."""
+
 
 def write_checkpoint(
     folder: Path, name: str, *, edit: Callable[[dict[str, np.ndarray]], object] | None = None, **config_overrides

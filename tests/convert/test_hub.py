@@ -1,0 +1,161 @@
+"""Downloads, by the real client from a stand-in for the Hub on loopback."""
+
+import hashlib
+import json
+import shutil
+import threading
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from urllib.parse import unquote, urlsplit
+
+import huggingface_hub
+import pytest
+
+import convert.hub
+from convert import CheckpointError, convert_checkpoint, open_checkpoint
+from tests.convert.helpers import INDEX, SHARD, assert_same_bits, edit_json, read_all, rename_shard, stored_tensors
+
+REPO = "someone/model"
+COMMIT = "1" * 40
+
+
+class Hub(ThreadingHTTPServer):
+    """Serves one folder as `REPO`. With an `outage` it answers with that status, hangs up, or stays silent."""
+
+    def __init__(self, folder):
+        super().__init__(("127.0.0.1", 0), Handler)
+        self.folder, self.outage, self.requests, self.downloads = folder, None, 0, set()
+        self.closing = threading.Event()
+
+
+class Handler(BaseHTTPRequestHandler):
+    def do_GET(self):
+        hub, path = self.server, unquote(urlsplit(self.path).path)
+        hub.requests += 1
+        files = {file.name: file.read_bytes() for file in hub.folder.iterdir()}
+        if hub.outage == "silent":
+            hub.closing.wait()
+        elif hub.outage == "hangs up":
+            return
+        elif hub.outage:
+            self.reply(b"", hub.outage)
+        elif path.startswith(f"/api/models/{REPO}/tree/"):
+            tree = [
+                {"type": "file", "path": name, "size": len(data), "oid": digest(data)} for name, data in files.items()
+            ]
+            self.reply(json.dumps(tree).encode())
+        elif path.startswith(f"/api/models/{REPO}"):
+            self.reply(
+                json.dumps({"id": REPO, "sha": COMMIT, "siblings": [{"rfilename": name} for name in files]}).encode()
+            )
+        elif path.startswith(f"/{REPO}/resolve/"):
+            hub.downloads.add(name := path.rpartition("/")[2])
+            self.reply(files[name])
+        else:
+            self.reply(b"", 404)
+
+    do_HEAD = do_GET
+
+    def reply(self, data, status=200):
+        self.send_response(status)
+        for header, value in {"Content-Length": len(data), "ETag": digest(data), "X-Repo-Commit": COMMIT}.items():
+            self.send_header(header, value)
+        self.end_headers()
+        if self.command == "GET":
+            self.wfile.write(data)
+
+    def log_message(self, *_):
+        pass
+
+
+def digest(data):
+    return hashlib.sha1(data).hexdigest()
+
+
+@pytest.fixture
+def hub(source, tmp_path, monkeypatch):
+    server = Hub(source)
+    threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
+    endpoint = f"http://127.0.0.1:{server.server_port}"
+    settings = {
+        "ENDPOINT": endpoint,
+        "HUGGINGFACE_CO_URL_TEMPLATE": endpoint + "/{repo_id}/resolve/{revision}/{filename}",
+        "HF_HUB_CACHE": str(tmp_path / "cache"),
+        "HF_HUB_OFFLINE": False,
+        "HF_HUB_DISABLE_IMPLICIT_TOKEN": True,
+        "HF_HUB_DISABLE_TELEMETRY": True,
+    }
+    for name, value in settings.items():
+        monkeypatch.setattr(huggingface_hub.constants, name, value)
+    monkeypatch.setenv("no_proxy", "127.0.0.1")
+    huggingface_hub.close_session()
+    yield server
+    server.closing.set()
+    server.shutdown()
+    server.server_close()
+    huggingface_hub.close_session()
+
+
+def test_only_what_is_needed_is_downloaded(hub, tmp_path):
+    needed = {path.name for path in hub.folder.iterdir()}
+    for name in ("modeling.py", "pytorch_model.bin", "draft.safetensors", "README.md"):
+        (hub.folder / name).write_text("not needed")
+    folder = convert_checkpoint(REPO, tmp_path / "out")
+    assert hub.downloads == needed
+    assert_same_bits(read_all(open_checkpoint(folder)), stored_tensors("m2", attn_type_list=[1]))
+
+
+@pytest.mark.parametrize(
+    ("spoil", "message"),
+    [
+        (lambda folder: edit_json(folder / "config.json", sliding_window=8), "sliding_window"),
+        (lambda folder: edit_json(folder / "config.json", num_local_experts=9), "lacks tensors"),
+        (lambda folder: rename_shard(folder, f"../{SHARD}"), "outside its folder"),
+        (lambda folder: (folder / "config.json").unlink(), "no config.json"),
+        (lambda folder: (folder / SHARD).unlink(), f"has no {SHARD}"),
+    ],
+)
+def test_refusals_come_before_the_weights(hub, spoil, message):
+    spoil(hub.folder)
+    with pytest.raises(CheckpointError, match=message):
+        open_checkpoint(REPO)
+    assert hub.downloads <= {"config.json", INDEX}
+
+
+def test_the_destination_is_checked_before_any_request(hub, tmp_path):
+    with pytest.raises(CheckpointError, match="already exists"):
+        convert_checkpoint(REPO, tmp_path)
+    assert hub.requests == 0
+
+
+def test_a_folder_wins_over_a_hub_id_of_the_same_name(hub, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    shutil.copytree(hub.folder, REPO)
+    assert open_checkpoint(REPO).folder == tmp_path / REPO
+    assert hub.requests == 0
+
+
+def test_a_mistyped_name_is_reported_as_a_path_too(hub):
+    with pytest.raises(CheckpointError, match=r"no folder models/typo, and the Hugging Face Hub.*404"):
+        open_checkpoint("models/typo")
+
+
+@pytest.mark.parametrize("outage", [503, "hangs up", "silent"])
+def test_an_unreachable_hub_is_not_retried(hub, outage, monkeypatch):
+    if outage == "silent":
+        monkeypatch.setattr(convert.hub, "_TIMEOUT_SECONDS", 0.2)
+    hub.outage = outage
+    with pytest.raises(CheckpointError, match=f"no folder {REPO}, the Hugging Face Hub cannot be reached"):
+        open_checkpoint(REPO)
+    assert hub.requests <= 1
+
+
+@pytest.mark.parametrize("lost", [SHARD, "generation_config.json"])
+def test_an_unreachable_hub_uses_the_cache_only_if_it_is_whole(hub, caplog, lost):
+    folder = open_checkpoint(REPO).folder
+    hub.outage = 503
+    assert open_checkpoint(REPO).folder == folder
+    assert "comes from the local cache" in caplog.text
+
+    (folder / lost).unlink()
+    with pytest.raises(CheckpointError, match="no whole copy"):
+        open_checkpoint(REPO)
