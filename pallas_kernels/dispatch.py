@@ -22,6 +22,8 @@ _HOPPER = re.compile(r"\bG?H(20|100|200|800)\b")
 # Rounding to 16 bits gives a third of this; a wrong mask, index or barrier gives far more.
 _TOLERANCE = 1e-2
 
+_interpreter = ThreadPoolExecutor(1, thread_name_prefix="pallas-interpreter")
+
 
 def select(
     op: str,
@@ -49,11 +51,31 @@ def target_kind() -> str:
     return (default if isinstance(default, jax.Device) else jax.local_devices(backend=default)[0]).device_kind
 
 
-def interpret_params() -> Any:
-    """The `interpret` argument for a kernel being traced: the interpreter for a CPU, and None for a GPU."""
-    from jax.experimental.pallas import mosaic_gpu  # Slow to import, and the XLA path must work without it.
+def launcher(function: Callable[..., Any]) -> Callable[..., Any]:
+    """Decorate a function of arrays that launches kernels, passing each its keyword argument `interpret`.
 
-    return mosaic_gpu.InterpretGPUParams() if target_kind() == "cpu" else None
+    For a GPU that is None. For a CPU the function is interpreted in a callback, one call at a time and outside any
+    mesh, because the interpreter's state is global and devices that run it together corrupt it.
+    """
+
+    @jax.jit
+    def interpreted(*args: Any) -> Any:
+        from jax.experimental.pallas import mosaic_gpu  # Slow to import, and the XLA path must work without it.
+
+        return function(*args, interpret=mosaic_gpu.InterpretGPUParams())
+
+    def on_host(*args: Any) -> Any:
+        arrays = jax.tree.map(np.asarray, args)
+        return _interpreter.submit(lambda: jax.device_get(interpreted(*arrays))).result()
+
+    @functools.wraps(function)
+    def launch(*args: Any) -> Any:
+        if target_kind() != "cpu":
+            return function(*args, interpret=None)
+        shapes = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype), jax.eval_shape(interpreted, *args))
+        return jax.pure_callback(on_host, shapes, *args, vmap_method="sequential")
+
+    return launch
 
 
 @functools.cache

@@ -40,7 +40,7 @@ def lightning_prefill(
     Reverse-differentiable in q, k, v and pool. The slopes, which must not be negative, are constants.
     """
     _check(q, k, v, slopes, pool)
-    _check_indices(None, starts=starts, lengths=lengths, initial_index=initial_index, final_index=final_index)
+    _check_indices(starts.size, starts=starts, lengths=lengths, initial_index=initial_index, final_index=final_index)
     choice = select_kernels(kernels, head_dim=q.shape[-1], dtype=q.dtype)
     return _prefill(q, k, v, slopes, pool, Sequences(starts, lengths, initial_index, final_index), choice)
 
@@ -125,13 +125,11 @@ def _check(q: Array, k: Array, v: Array, slopes: Array, pool: Array) -> None:
             raise ValueError(f"{name} must be float32, since 16 bits lose the slow decays; got {array.dtype}")
 
 
-def _check_indices(rows: int | None, **columns: Array) -> None:
-    first = next(iter(columns.values()))
-    shape = (first.size if rows is None else rows,)
+def _check_indices(sequences: int, **columns: Array) -> None:
+    if not sequences:
+        raise ValueError("there must be at least one sequence, though it may be empty")
     for name, column in columns.items():
-        if column.shape != shape or not column.size:
-            raise ValueError(
-                f"{name} must have one entry for each of {shape[0] or 'one or more'} sequences, got shape {column.shape}"
-            )
+        if column.shape != (sequences,):
+            raise ValueError(f"{name} must have shape ({sequences},), one for each sequence, got {column.shape}")
         if column.dtype != jnp.int32:
             raise ValueError(f"{name} must be int32, got {column.dtype}")

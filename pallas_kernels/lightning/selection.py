@@ -11,6 +11,7 @@ from pallas_kernels import dispatch
 from pallas_kernels.dispatch import Choice, Kernels
 from pallas_kernels.lightning import xla
 from pallas_kernels.lightning.segments import Sequences
+from pallas_kernels.lightning.tiles import TILES
 
 
 def select_kernels(kernels: Kernels, *, head_dim: int, dtype: DTypeLike, device: jax.Device | None = None) -> Choice:
@@ -35,8 +36,8 @@ def implementation(choice: Choice) -> ModuleType:
 
 
 def _obstacle(head_dim: int, dtype: jnp.dtype) -> str | None:
-    if head_dim != 128:
-        return f"the kernels need heads 128 wide, not {head_dim}"
+    if head_dim != TILES.head_dim:
+        return f"the kernels need heads {TILES.head_dim} wide, not {head_dim}"
     if dtype == jnp.float32:
         return "the prefill kernel multiplies bfloat16 or float16, not float32"
     return None
@@ -46,10 +47,10 @@ def _sample(choice: Choice, head_dim: int, dtype: jnp.dtype) -> tuple[jax.Array,
     """Both ops on a fixed random input with a sequence of several segments, a gap, a fork and a padding row."""
     ops = implementation(choice)
     rng = np.random.default_rng(0)
-    q, k, v = jnp.asarray(rng.normal(size=(3, 700, 2, head_dim)), dtype)
+    q, k, v = jnp.asarray(rng.normal(size=(3, 400, 2, head_dim)), dtype)
     pool = jnp.asarray(rng.normal(size=(4, 2, head_dim, head_dim)), jnp.float32)
     slopes = jnp.array([0.3, 0.002], jnp.float32)
-    table = [[0, 601, 680, 700], [599, 70, 13, 0], [0, 1, -1, -1], [0, 2, 3, -1]]
+    table = [[0, 301, 380, 400], [299, 70, 13, 0], [0, 1, -1, -1], [0, 2, 3, -1]]
     sequences = Sequences(*jnp.array(table, jnp.int32))
     return (
         *jax.jit(ops.prefill)(q, k, v, slopes, pool, sequences),

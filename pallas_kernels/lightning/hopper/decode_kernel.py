@@ -14,11 +14,12 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from jax.ref import Ref
 from jaxtyping import Array, Float, Float32, Int32
 
-from pallas_kernels.dispatch import interpret_params
+from pallas_kernels.dispatch import launcher
 from pallas_kernels.lightning.hopper.chunk import WGMMA, zeros
 from pallas_kernels.lightning.tiles import TILES
 
 
+@launcher
 def decode(
     q: Float[Array, "B H D"],
     k: Float[Array, "B H D"],
@@ -27,6 +28,8 @@ def decode(
     pool: Float32[Array, "R H D D"],
     initial_index: Int32[Array, " B"],
     final_index: Int32[Array, " B"],
+    *,
+    interpret: plgpu.InterpretGPUParams | None,
 ) -> tuple[Float32[Array, "B H D"], Float32[Array, "R H D D"]]:
     """One step of the recurrence for each row."""
     rows, heads, dim = q.shape
@@ -39,7 +42,7 @@ def decode(
         grid=(rows, heads),
         grid_names=("row", "head"),
         compiler_params=plgpu.CompilerParams(reduction_scratch_bytes=4096),
-        interpret=interpret_params(),
+        interpret=interpret,
     )(*(x.astype(jnp.float32) for x in (q, k, v)), jnp.expm1(-slopes), initial_index, final_index, pool_ref)
     return out, jax.freeze(pool_ref)
 

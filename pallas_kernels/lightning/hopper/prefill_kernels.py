@@ -10,6 +10,7 @@ A tile that wgmma reads must be copied from an aligned row. So chunks lie on mul
 starts, and its first and last chunk may be partial.
 """
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -21,7 +22,7 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from jax.ref import Ref
 from jaxtyping import Array, Bool, Float, Float32, Int32
 
-from pallas_kernels.dispatch import interpret_params
+from pallas_kernels.dispatch import launcher
 from pallas_kernels.lightning.hopper import chunk
 from pallas_kernels.lightning.segments import Segments, Sequences, join, split
 from pallas_kernels.lightning.tiles import TILES
@@ -30,6 +31,7 @@ _PARTS = TILES.head_dim // TILES.columns
 _STATE = (TILES.head_dim, TILES.columns)
 
 
+@launcher
 def prefill(
     q: Float[Array, "T H D"],
     k: Float[Array, "T H D"],
@@ -37,29 +39,37 @@ def prefill(
     slopes: Float32[Array, " H"],
     pool: Float32[Array, "R H D D"],
     sequences: Sequences,
+    *,
+    interpret: plgpu.InterpretGPUParams | None,
 ) -> tuple[Float32[Array, "T H D"], Float32[Array, "R H D D"]]:
     """The recurrence over packed sequences."""
     tokens, heads, dim = q.shape
     q, k, v = (jnp.pad(x.reshape(tokens, heads * dim), ((0, -tokens % TILES.chunk), (0, 0))) for x in (q, k, v))
     full, tails = split(sequences, tokens, TILES.segment(tokens, heads))
+    launch = functools.partial(_launch, interpret)
 
     carries = None
     if slots := len(full.starts):
-        own = _launch(_lightning_states, (slots, heads, dim, dim), slot=slots, head=heads, part=_PARTS)
+        own = launch(_lightning_states, (slots, heads, dim, dim), slot=slots, head=heads, part=_PARTS)
         carries = join(full, own(k, v, slopes, full.starts, full.lengths), slopes, pool)
 
     # Only chunks with a gap are cleared, which for a full batch saves writing the output twice.
     gapped = _chunks_with_gaps(sequences, len(q) // TILES.chunk).astype(jnp.int32)
-    out_ref = jax.new_ref(_launch(_lightning_clear, q.shape, chunk=len(gapped))(gapped))
+    out_ref = jax.new_ref(launch(_lightning_clear, q.shape, chunk=len(gapped))(gapped))
 
     queue, busy = _longest_first(full, tails)
     pool_ref = jax.new_ref(pool)
-    run = _launch(_lightning_outputs, None, lane=min(TILES.lanes(heads), len(queue.starts)), head=heads, part=_PARTS)
+    run = launch(_lightning_outputs, None, lane=min(TILES.lanes(heads), len(queue.starts)), head=heads, part=_PARTS)
     run(q, k, v, slopes, queue, busy, carries, pool_ref, out_ref)
     return jax.freeze(out_ref)[:tokens].reshape(tokens, heads, dim), jax.freeze(pool_ref)
 
 
-def _launch(body: Callable[..., None], out_shape: tuple[int, ...] | None, **grid: int) -> Callable[..., Any]:
+def _launch(
+    interpret: plgpu.InterpretGPUParams | None,
+    body: Callable[..., None],
+    out_shape: tuple[int, ...] | None,
+    **grid: int,
+) -> Callable[..., Any]:
     return plgpu.kernel(
         body,
         out_type=jax.ShapeDtypeStruct(out_shape, jnp.float32) if out_shape else (),
@@ -67,7 +77,7 @@ def _launch(body: Callable[..., None], out_shape: tuple[int, ...] | None, **grid
         grid_names=tuple(grid),
         # The fast exp is good to 2**-22, far finer than the 16-bit operands that it scales.
         compiler_params=plgpu.CompilerParams(approx_math=True),
-        interpret=interpret_params(),
+        interpret=interpret,
     )
 
 
