@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Mapping
+from concurrent.futures import Executor, ThreadPoolExecutor
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Protocol
@@ -17,6 +18,9 @@ from convert.huggingface import HuggingFaceWeights, read_raw_config
 from convert.shards import read_weight_map
 from convert.stored import OrbaxWeights, is_orbax, read_manifest
 from convert.tensors import Index, TensorSpec, check_names
+
+# One thread cannot keep a fast disk busy.
+_READERS = 8
 
 
 class Weights(Protocol):
@@ -44,21 +48,24 @@ class Checkpoint:
 
     def read(self, shardings: Mapping[str, jax.sharding.Sharding]) -> dict[str, jax.Array]:
         """Loads the named tensors in their stored dtypes. Each device is given only its own slice."""
-        return {name: self._read(name, sharding) for name, sharding in shardings.items()}
+        with ThreadPoolExecutor(_READERS) as pool:
+            return {name: self._read(name, sharding, pool) for name, sharding in shardings.items()}
 
-    def _read(self, name: str, sharding: jax.sharding.Sharding) -> jax.Array:
+    def _read(self, name: str, sharding: jax.sharding.Sharding, pool: Executor) -> jax.Array:
+        """Host memory holds one tensor at most, since devices that hold the same slice share one read."""
         shape = self.tensors[name].shape
-        boxes: dict[tuple[range, ...], np.ndarray] = {}
 
-        def read_once(index: Index | None) -> np.ndarray:
-            """Devices that hold the same slice share one read."""
+        def bounds(index: Index | None) -> tuple[range, ...]:
+            """Slices can be spelled in several ways, and cannot be hashed before Python 3.12."""
             assert index is not None
-            key = tuple(range(size)[axis] for size, axis in zip(shape, index, strict=True))
-            if key not in boxes:
-                boxes[key] = self._weights.read(name, index)
-            return boxes[key]
+            return tuple(range(size)[axis] for size, axis in zip(shape, index, strict=True))
 
-        return jax.make_array_from_callback(shape, sharding, read_once)
+        boxes = {bounds(index) for index in sharding.addressable_devices_indices_map(shape).values()}
+        reads = {
+            box: pool.submit(self._weights.read, name, tuple(slice(axis.start, axis.stop) for axis in box))
+            for box in boxes
+        }
+        return jax.make_array_from_callback(shape, sharding, lambda index: reads[bounds(index)].result())
 
 
 def open_checkpoint(source: str | os.PathLike[str]) -> Checkpoint:

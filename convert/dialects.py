@@ -6,7 +6,7 @@ from typing import Any, Literal, TypeVar
 
 from convert.config import Mixer, ModelConfig, Residual
 from convert.errors import CheckpointError
-from convert.settings import Settings
+from convert.settings import Settings, is_whole
 
 T = TypeVar("T")
 Family = Literal["hybrid", "m2"]
@@ -193,8 +193,8 @@ def _weight_block(quantization: Settings) -> tuple[int, int] | None:
     quantization.only("activation_scheme", "dynamic")
     quantization.only("scale_fmt", "float")
     match quantization.get("weight_block_size"):
-        case [int(rows), int(columns)] if rows > 0 and columns > 0:
-            return rows, columns
+        case [rows, columns] if is_whole(rows, 1) and is_whole(columns, 1):
+            return int(rows), int(columns)
     raise quantization.invalid("weight_block_size", "must be two positive whole numbers")
 
 

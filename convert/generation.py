@@ -1,9 +1,10 @@
 """The sampling defaults and stop tokens that a checkpoint recommends."""
 
+import os
 from dataclasses import dataclass
 from pathlib import Path
 
-from convert.settings import Settings, read_json
+from convert.settings import Settings, is_whole, read_json
 
 GENERATION_FILE = "generation_config.json"
 
@@ -22,18 +23,18 @@ class GenerationSettings:
 
 
 def read_generation_settings(folder: Path) -> GenerationSettings:
-    if not (folder / GENERATION_FILE).exists():
+    if not os.path.lexists(folder / GENERATION_FILE):
         return GenerationSettings()
     settings = Settings(read_json(folder / GENERATION_FILE), GENERATION_FILE)
 
     stop = settings.get("eos_token_id", [])
-    stop_token_ids = tuple(stop) if isinstance(stop, list) else (stop,)
-    if not all(type(token) is int and token >= 0 for token in stop_token_ids):
+    stops = stop if isinstance(stop, list) else [stop]
+    if not all(is_whole(token, 0) for token in stops):
         raise settings.invalid("eos_token_id", "must be a token id or a list of them")
     temperature = settings.number("temperature", low=0) if "temperature" in settings else None
 
     return GenerationSettings(
-        stop_token_ids=stop_token_ids,
+        stop_token_ids=tuple(map(int, stops)),
         temperature=temperature if settings.flag("do_sample", True) else 0.0,
         top_p=settings.number("top_p", low=0, high=1) if "top_p" in settings else None,
         top_k=settings.integer("top_k", minimum=-1) if "top_k" in settings else None,

@@ -1,7 +1,6 @@
 """A Hugging Face folder, seen under the stored names."""
 
 import os
-import shutil
 from pathlib import Path
 from typing import Any
 
@@ -10,7 +9,7 @@ import numpy as np
 from convert.config import ModelConfig
 from convert.errors import CheckpointError
 from convert.generation import GENERATION_FILE
-from convert.settings import LFS_POINTER, lfs_pointer_error, read_json
+from convert.settings import read_file, read_json
 from convert.shards import read_headers
 from convert.tensors import Index, check_tensors, is_set_aside, is_stacked, released_names
 
@@ -60,11 +59,6 @@ def read_raw_config(folder: Path) -> dict[str, Any]:
 
 def copy_companions(source: Path, destination: Path) -> None:
     """Copies the tokenizer, the chat template and the generation settings, as files even where they were links."""
-    for path in (source / name for name in COMPANION_FILES):
-        if path.is_symlink() and not path.exists():
-            raise CheckpointError(f"{path} is a link to a file that is missing. Download it again.")
-        if path.exists():
-            with path.open("rb") as file:
-                if file.read(len(LFS_POINTER)) == LFS_POINTER:
-                    raise lfs_pointer_error(path)
-            shutil.copyfile(path, destination / path.name)
+    for name in COMPANION_FILES:
+        if os.path.lexists(source / name):
+            (destination / name).write_bytes(read_file(source / name))

@@ -1,4 +1,4 @@
-"""JSON files, and typed access to the settings in them."""
+"""A checkpoint's small files, and typed access to the settings in them."""
 
 import json
 import math
@@ -15,14 +15,19 @@ def lfs_pointer_error(path: Path) -> CheckpointError:
     return CheckpointError(f"{path} is a Git LFS pointer, not the file itself. Run `git lfs pull` in its repository.")
 
 
-def read_json(path: Path) -> dict[str, Any]:
-    """Reads a JSON object. Given bytes, `json` accepts byte-order marks and UTF-16, which Windows tools write."""
+def read_file(path: Path) -> bytes:
     try:
         data = path.read_bytes()
     except OSError as error:
         raise CheckpointError(f"Cannot read {path}: {error.strerror}. Restore it or download it again.") from error
     if data.startswith(LFS_POINTER):
         raise lfs_pointer_error(path)
+    return data
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    """Reads a JSON object. Given bytes, `json` accepts byte-order marks and UTF-16, which Windows tools write."""
+    data = read_file(path)
     try:
         value = json.loads(data, object_pairs_hook=_without_conflicts)
     except ValueError as error:
@@ -35,8 +40,9 @@ def read_json(path: Path) -> dict[str, Any]:
 def _without_conflicts(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     result: dict[str, Any] = {}
     for key, value in pairs:
-        if result.setdefault(key, value) is not value and result[key] != value:
+        if key in result and result[key] != value:
             raise ValueError(f"{key} is given twice with different values")
+        result[key] = value
     return result
 
 
@@ -78,7 +84,7 @@ class Settings:
 
     def integer(self, key: str, default: int | None = None, *, minimum: int = 1) -> int:
         value = self.get(key, default)
-        if not _is_number(value) or value != int(value) or value < minimum:
+        if not is_whole(value, minimum):
             raise self.invalid(key, f"must be a whole number of at least {minimum}")
         return int(value)
 
@@ -118,6 +124,10 @@ class Settings:
     def describe(self, key: str) -> str:
         value = json.dumps(self._values.get(key), default=repr)
         return f"{self._file} sets {self._prefix}{key} to {value if len(value) <= 100 else value[:100] + '...'}"
+
+
+def is_whole(value: Any, minimum: int) -> bool:
+    return _is_number(value) and value == int(value) and value >= minimum
 
 
 def _is_number(value: Any) -> bool:

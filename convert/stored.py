@@ -1,5 +1,6 @@
 """The converted format, and reading it. `docs/checkpoints.md` describes the layout."""
 
+import os
 import re
 from collections.abc import Mapping
 from pathlib import Path
@@ -24,7 +25,7 @@ _TENSOR_NAME = re.compile(r"\w[\w.]*")
 
 
 def is_orbax(folder: Path) -> bool:
-    return any((folder / name).exists() for name in _MARKERS)
+    return any(os.path.lexists(folder / name) for name in _MARKERS)
 
 
 def write_manifest(folder: Path, groups: Mapping[str, Mapping[str, StoredArray]]) -> None:

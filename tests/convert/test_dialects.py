@@ -61,6 +61,7 @@ def test_m2():
         ("hybrid", {"architectures": ["MiniMaxText01ForCausalLM"]}),
         ("hybrid", {"full_attn_alpha_factor": 1.6, "partial_rotary_factor": 0.5, "hidden_size": 64.0}),
         ("hybrid-hf", {"postnorm": None}),
+        ("m2-fp8", {"quantization_config": {"quant_method": "fp8", "weight_block_size": [128.0, 128.0]}}),
         ("m2", {"model_type": "minimax"}),
         ("m2", {"model_type": "mixtral"}),
         ("m2", {"architectures": ["MiniMaxForCausalLM"], "model_type": "minimax"}),

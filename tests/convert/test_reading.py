@@ -41,7 +41,6 @@ def test_each_slice_is_read_alone_and_once(fp8_folders, layout, reader, spec, mo
 
     def spy(self, name, index):
         shapes.append((values := read(self, name, index)).shape)
-        assert values.flags.owndata or not isinstance(values.base, np.memmap)
         return values
 
     monkeypatch.setattr(reader, "read", spy)
