@@ -92,7 +92,7 @@ def generate(
     """
     check_integer("max_new_tokens", max_new_tokens, least=1)
     tokens, lengths = _check_prompts(model, tokens, lengths, context=None)
-    stops = model.vocabulary.stop_token_ids if stop_token_ids is None else stop_token_ids
+    stops = model.stop_token_ids if stop_token_ids is None else stop_token_ids
     if len(stops):
         check_token_ids("stop_token_ids", stops, ndim=1, vocab_size=model.config.vocab_size)
     options = Options.spread(len(tokens), temperature, top_p, top_k, min_p)

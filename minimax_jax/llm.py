@@ -1,10 +1,9 @@
 """The offline API, with vLLM's names and result shapes."""
 
-import contextlib
 import functools
 import itertools
 import os
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -15,12 +14,14 @@ from minimax_jax.chat.template import ChatTemplate, Message
 from minimax_jax.engine import sequence as engine_sequence
 from minimax_jax.engine.core import Engine
 from minimax_jax.engine.sizing import Limits, fit, usable_memory
+from minimax_jax.engine.stream import TextStream
 from minimax_jax.errors import InputError, check_integer
 from minimax_jax.loading import fill_model, open_model
 from minimax_jax.outputs import CompletionOutput, RequestOutput
 from minimax_jax.params import SamplingParams
 from minimax_jax.runtime import enable_compilation_cache, request_memory_pool
 from minimax_jax.tokenizer import Tokenizer
+from pallas_kernels.dispatch import Kernels
 
 Prompt = str | Mapping[str, Any]
 """Text, `{"prompt": text}` or `{"prompt_token_ids": ids}`."""
@@ -58,7 +59,7 @@ class LLM:
         max_num_batched_tokens: int = 2048,
         gpu_memory_utilization: float = 0.9,
         kv_cache_memory_bytes: int | None = None,
-        kernels: str = "auto",
+        kernels: Kernels = "auto",
         seed: int | None = None,
     ) -> None:
         limits = Limits(
@@ -129,9 +130,7 @@ class LLM:
         prompts = [self._template.render(each, tools, **(chat_template_kwargs or {})) for each in conversations]
         return self.generate(prompts, sampling_params)
 
-    def stream(
-        self, prompt: Prompt | Sequence[Message], sampling_params: SamplingParams | None = None
-    ) -> Iterator[str]:
+    def stream(self, prompt: Prompt | Sequence[Message], sampling_params: SamplingParams | None = None) -> TextStream:
         """The text of one reply, piece by piece, to a prompt or to a list of messages. Closing it frees the request."""
         self._need_tokenizer()
         if not isinstance(prompt, str | Mapping):
@@ -139,16 +138,7 @@ class LLM:
         _, (sequence, *others) = self._request("The prompt", prompt, sampling_params)
         if others or sequence.logprobs is not None or sequence.prompt_logprobs is not None:
             raise InputError("stream gives the text of one reply. For n, logprobs or prompt_logprobs, use generate.")
-
-        def pieces() -> Iterator[str]:
-            shown = 0
-            with contextlib.closing(self._engine.run([sequence])) as steps:
-                for _ in steps:
-                    if (settled := sequence.reply.settled) > shown:
-                        yield sequence.reply.text[shown:settled]
-                        shown = settled
-
-        return pieces()
+        return TextStream(self._engine, sequence)
 
     def logits(self, token_ids: Sequence[int], chunk_size: int | None = None) -> Float32[np.ndarray, "tokens vocab"]:
         """The logits after each token, fed through the cache `chunk_size` at a time. A size of 1 is the decode path."""
@@ -171,10 +161,11 @@ class LLM:
         params = self.get_default_sampling_params() if params is None else params
         if not isinstance(params, SamplingParams):
             raise InputError(f"sampling_params must be a SamplingParams, not {type(params).__name__}.")
-        match prompt:
-            case {"prompt_token_ids": tokens, **others} if not others:
+        fields: Any = {"prompt": prompt} if isinstance(prompt, str) else prompt
+        match fields:
+            case {"prompt_token_ids": tokens} if len(fields) == 1:
                 return None, self._engine.completions(name, tokens, params)
-            case str(text) | {"prompt": str(text)} if isinstance(prompt, str) or len(prompt) == 1:
+            case {"prompt": str(text)} if len(fields) == 1:
                 return text, self._engine.completions(name, self._need_tokenizer().encode(text), params)
         raise InputError(
             f'{name} must be a string, {{"prompt": text}} or {{"prompt_token_ids": ids}}, not {prompt!r:.80}.'

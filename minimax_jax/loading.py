@@ -4,6 +4,7 @@ import functools
 import itertools
 import logging
 import os
+import typing
 from collections.abc import Mapping, Sequence
 
 import jax
@@ -24,6 +25,7 @@ from minimax_jax.runtime import format_bytes
 from minimax_jax.sharding import make_mesh, sharding, ways
 from minimax_jax.tokenizer import Tokenizer
 from minimax_jax.vocabulary import Vocabulary
+from pallas_kernels.dispatch import Choice, Kernels
 from pallas_kernels.lightning import select_kernels
 
 logger = logging.getLogger(__name__)
@@ -37,7 +39,7 @@ def load(
     dtype: DTypeLike = "auto",
     tensor_parallel_size: int | None = None,
     expert_parallel_size: int | None = None,
-    kernels: str = "auto",
+    kernels: Kernels = "auto",
 ) -> MiniMax:
     """Load an Orbax folder, a Hugging Face folder or a Hub id as a sharded Flax module.
 
@@ -53,22 +55,26 @@ def open_model(
     dtype: DTypeLike,
     tensor_parallel_size: int | None,
     expert_parallel_size: int | None,
-    kernels: str,
+    kernels: Kernels,
 ) -> tuple[Checkpoint, MiniMax]:
     """Check a checkpoint and the options, cheapest first, and describe the model. No weight is read yet."""
     resolve_dtype("dtype", dtype, auto=jnp.float32)
-    check_choice("kernels", kernels, ("auto", "xla", "pallas"))
+    check_choice("kernels", kernels, typing.get_args(Kernels))
     checkpoint = open_checkpoint(path)
     mesh = make_mesh(checkpoint.config, tensor_parallel_size, expert_parallel_size)
     return checkpoint, describe_model(checkpoint.config, checkpoint.tensors, mesh, dtype, kernels)
 
 
 def describe_model(
-    config: ModelConfig, tensors: Mapping[str, TensorSpec], mesh: Mesh, dtype: DTypeLike = "auto", kernels: str = "auto"
+    config: ModelConfig,
+    tensors: Mapping[str, TensorSpec],
+    mesh: Mesh,
+    dtype: DTypeLike = "auto",
+    kernels: Kernels = "auto",
 ) -> MiniMax:
     """The model with a shape, dtype and sharding in place of each weight: enough to size it and to compile it."""
     dtype = resolve_dtype("dtype", dtype, auto=tensors["embed_tokens.weight"].dtype)
-    chosen = "xla"
+    chosen: Choice = "xla"
     if "lightning" in config.mixers:
         try:
             chosen = select_kernels(kernels, head_dim=config.head_dim, dtype=dtype, device=mesh.devices.flat[0])

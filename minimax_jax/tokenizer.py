@@ -1,6 +1,7 @@
 """Text to token ids and back, by the checkpoint's own tokenizer files."""
 
 import functools
+import logging
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, Self
@@ -23,10 +24,10 @@ class Tokenizer:
         whole = (folder / "tokenizer.json").is_file()
         if not whole and not (folder / "vocab.json").is_file():
             return None
-        import transformers  # It takes seconds, which `--help` and `convert` should not pay.
+        transformers = _import_transformers()
 
         # Naming the class takes the files as they are, and leaves no way for a checkpoint's own code to run.
-        kind: Any = transformers.PreTrainedTokenizerFast if whole else transformers.GPT2Tokenizer
+        kind = transformers.PreTrainedTokenizerFast if whole else transformers.GPT2Tokenizer
         try:
             return cls(kind.from_pretrained(folder, local_files_only=True, trust_remote_code=False))
         except Exception as error:  # `tokenizers` raises nothing more specific.
@@ -56,3 +57,18 @@ class Tokenizer:
 
     def decode(self, ids: Sequence[int], skip_special_tokens: bool = False) -> str:
         return self.backend.decode(ids, skip_special_tokens=skip_special_tokens)
+
+
+def _import_transformers() -> Any:
+    """Late, because it is slow, and without its notice that torch is missing, because nothing here needs torch."""
+
+    def relevant(record: logging.LogRecord) -> bool:
+        return "PyTorch was not found" not in record.getMessage()
+
+    logger = logging.getLogger("transformers")
+    logger.addFilter(relevant)
+    try:
+        import transformers
+    finally:
+        logger.removeFilter(relevant)
+    return transformers

@@ -94,9 +94,15 @@ class Engine:
     def step(self) -> None:
         """Run one chunk of prompts, and one token of every decoding sequence."""
         plan = self.scheduler.plan()
-        for chunks, decode in [(plan.prefill, False), (plan.decode, True)]:
-            if chunks:
-                self._run(chunks, decode)
+        try:
+            for chunks, decode in [(plan.prefill, False), (plan.decode, True)]:
+                if chunks:
+                    self._run(chunks, decode)
+        except BaseException:
+            # After Ctrl-C the cache may be a step ahead of the sequences. Recomputing them is always right.
+            self.scheduler.preempt_all()
+            self.runner.recover()
+            raise
 
     def _run(self, chunks: list[Chunk], decode: bool) -> None:
         outputs = self.runner.run(chunks, decode=decode)
@@ -119,8 +125,8 @@ class Engine:
             sequence.finish_reason = "length"
         elif token == NO_TOKEN:
             sequence.failure = FloatingPointError(
-                f"The logits after token {len(sequence.tokens)} are not finite. The weights are damaged or, if dtype is "
-                "float16, an activation overflowed: use bfloat16."
+                f"The logits after token {len(sequence.tokens)} are not finite. The weights are damaged or, if dtype "
+                "is float16, an activation overflowed: use bfloat16."
             )
         else:
             if sequence.logprobs is not None:

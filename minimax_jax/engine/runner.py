@@ -71,7 +71,8 @@ class Runner:
         for start in range(0, len(hidden), SCORED_ROWS):
             count = min(SCORED_ROWS, len(hidden) - start)
             rows = np.minimum(start + np.arange(SCORED_ROWS), len(hidden) - 1)
-            yield *self.programs.score(self.programs.weights, hidden[rows], targets[rows].astype(np.int32)), count
+            logits, scores = self.programs.score(self.programs.weights, hidden[rows], targets[rows].astype(np.int32))
+            yield logits, scores, count
 
     def warm_up(self) -> None:
         """Compile every program, by running it on padding, which changes no sequence's state."""
@@ -80,6 +81,11 @@ class Runner:
         list(self.score(np.zeros((1, self.config.hidden_size), np.float32), np.zeros(1, np.int32)))
         # A write past the last slot is dropped.
         self._remember(len(self.state.history.generated), [], [])
+
+    def recover(self) -> None:
+        """Replace the state if a step took it by donation and was interrupted before handing it back."""
+        if any(array.is_deleted() for array in jax.tree.leaves(self.state)):
+            self.state = allocate(self.programs.state)
 
     def _step(self, chunks: list[Chunk], bucket: Bucket) -> steps.Outputs:
         inputs = pack(chunks, bucket, self.table_width)

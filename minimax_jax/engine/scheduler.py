@@ -35,6 +35,10 @@ class Scheduler:
             self.waiting.remove(sequence)
         self.allocator.release(sequence)
 
+    def preempt_all(self) -> None:
+        while self.running:
+            self._preempt_youngest()
+
     def plan(self) -> Plan:
         self._make_room()
         plan, budget = Plan([], []), self.prefill_tokens
@@ -65,10 +69,14 @@ class Scheduler:
             if self.allocator.reserve(self.running[index]):
                 index += 1
             else:
-                youngest = self.running.pop()
-                self.allocator.release(youngest)
-                self.waiting.appendleft(youngest)
-                self.preemptions += 1
+                self._preempt_youngest()
+
+    def _preempt_youngest(self) -> None:
+        youngest = self.running.pop()
+        self.allocator.release(youngest)
+        if not youngest.finished:
+            self.waiting.appendleft(youngest)
+            self.preemptions += 1
 
     def _admit(self) -> bool:
         if not self.waiting or not self.allocator.reserve(self.waiting[0]):

@@ -3,6 +3,7 @@
 import logging
 import numbers
 from dataclasses import dataclass
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -59,8 +60,8 @@ class Capacity:
 
 def describe_state(model: MiniMax, kv_dtype: DTypeLike, *, pages: int, slots: int) -> State:
     shape, everywhere = (slots, model.config.vocab_size), sharding(model.mesh)
-    history = History(*(jax.ShapeDtypeStruct(shape, dtype, sharding=everywhere) for dtype in (jnp.bool_, jnp.int32)))
-    return State(describe_caches(model.config, model.mesh, kv_dtype, pages=pages, slots=slots), history)
+    tables: list[Any] = [jax.ShapeDtypeStruct(shape, dtype, sharding=everywhere) for dtype in (jnp.bool_, jnp.int32)]
+    return State(describe_caches(model.config, model.mesh, kv_dtype, pages=pages, slots=slots), History(*tables))
 
 
 def usable_memory(model: MiniMax, utilization: float, pool_fraction: float) -> int | None:
@@ -99,9 +100,9 @@ def fit(model: MiniMax, limits: Limits, memory: int | None) -> Capacity:
         if left < (budget or page_bytes):
             raise InputError(
                 f"The model does not fit: each device has {format_bytes(memory)} to use, and needs "
-                f"{format_bytes(weights)} for weights, {format_bytes(state_bytes)} for the states of {slots} sequences, "
-                f"{format_bytes(scratch)} for activations and at least {format_bytes(budget or page_bytes)} for KV pages. "
-                "Use more devices, raise gpu_memory_utilization, or lower max_num_seqs."
+                f"{format_bytes(weights)} for weights, {format_bytes(state_bytes)} for the states of {slots} "
+                f"sequences, {format_bytes(scratch)} for activations and {format_bytes(budget or page_bytes)} for KV "
+                "pages. Use more devices, raise gpu_memory_utilization, or lower max_num_seqs."
             )
         budget = budget or left
 
@@ -109,10 +110,11 @@ def fit(model: MiniMax, limits: Limits, memory: int | None) -> Capacity:
     if page_bytes:
         pages = min(pages, budget // page_bytes)
     if pages * PAGE_SIZE < (needed := limits.max_model_len or 1):
+        option = "gpu_memory_utilization" if memory and not limits.kv_cache_memory_bytes else "kv_cache_memory_bytes"
         raise InputError(
-            f"A context of {needed} tokens needs {format_bytes(pages_for(needed) * page_bytes)} of KV cache a device, but "
-            f"there is {format_bytes(budget)}, which holds {pages * PAGE_SIZE} tokens. Lower max_model_len, or raise "
-            f"{'gpu_memory_utilization' if memory and not limits.kv_cache_memory_bytes else 'kv_cache_memory_bytes'}."
+            f"A context of {needed} tokens needs {format_bytes(pages_for(needed) * page_bytes)} of KV cache a device, "
+            f"but there is {format_bytes(budget)}, which holds {pages * PAGE_SIZE} tokens. Lower max_model_len, or "
+            f"raise {option}."
         )
     max_model_len = min(longest, pages * PAGE_SIZE)
     logger.info(
@@ -134,7 +136,7 @@ def fit(model: MiniMax, limits: Limits, memory: int | None) -> Capacity:
 
 
 def _scratch_bytes(model: MiniMax, limits: Limits) -> int:
-    """A generous estimate of a step's temporaries: its widest float32 activations, logits, and room for the compiler."""
+    """A generous estimate of a step's temporaries: its widest activations, its logits, and room to spare."""
     config = model.config
     mixer = 8 * config.num_heads * config.head_dim // model.mesh.size
     experts = (

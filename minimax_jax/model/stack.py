@@ -1,7 +1,7 @@
 """The whole model, and the boundary between global arrays and each device's slices."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -20,6 +20,7 @@ from minimax_jax.model.weights import Blueprint, named_weights
 from minimax_jax.sharding import partition
 from minimax_jax.vocabulary import Vocabulary
 
+Caches = TypeVar("Caches", LayerCaches, None)
 REPLICATED = PartitionSpec()
 
 # Layers of one kind have one pytree structure, so each kind is traced once however deep the model is.
@@ -46,6 +47,11 @@ class MiniMax(nnx.Module):
         check_token_ids("tokens", tokens, ndim=2, vocab_size=self.config.vocab_size)
         return _all_logits(self, jnp.asarray(tokens, jnp.int32))
 
+    @property
+    def stop_token_ids(self) -> tuple[int, ...]:
+        """The tokens that end a reply, according to the checkpoint's generation settings and tokenizer."""
+        return self.vocabulary.stop_token_ids
+
     def _per_device(
         self, function: Callable[..., Any], in_specs: tuple[Any, ...], out_specs: Any
     ) -> Callable[..., Any]:
@@ -62,7 +68,7 @@ class MiniMax(nnx.Module):
         return lambda *args: mapped(weights, *args)
 
 
-def forward(model: MiniMax, batch: Batch, caches: LayerCaches | None) -> tuple[Hidden, LayerCaches | None]:
+def forward(model: MiniMax, batch: Batch, caches: Caches) -> tuple[Hidden, Caches]:
     """Run the layers and the final norm over a batch, reading and extending the caches if there are any."""
     config = model.config
 
@@ -74,7 +80,7 @@ def forward(model: MiniMax, batch: Batch, caches: LayerCaches | None) -> tuple[H
             updated.append(cache)
         return model.norm(x), caches and tuple(updated)
 
-    cache_specs = caches and tuple(partition(CACHE_AXES[mixer]) for mixer in config.mixers)
+    cache_specs = None if caches is None else tuple(partition(CACHE_AXES[mixer]) for mixer in config.mixers)
     return model._per_device(local, (REPLICATED, cache_specs), (REPLICATED, cache_specs))(batch, caches)
 
 

@@ -14,6 +14,7 @@ from jax.typing import DTypeLike
 from convert.config import ModelConfig
 from convert.tensors import TensorSpec
 from minimax_jax.sharding import Axes, sharding
+from pallas_kernels.dispatch import Choice
 
 
 class Frozen(nnx.Variable):
@@ -28,7 +29,7 @@ class Blueprint:
     tensors: Mapping[str, TensorSpec]
     mesh: Mesh
     dtype: jnp.dtype
-    kernels: str
+    kernels: Choice
     prefix: str = ""
 
     def __truediv__(self, name: str) -> Self:

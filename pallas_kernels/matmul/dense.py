@@ -1,5 +1,8 @@
 """Products that accumulate in float32 and never round their result."""
 
+from typing import NamedTuple
+
+import jax
 import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Float, Float32
@@ -20,3 +23,16 @@ def matmul(x: Float[Array, "rows in"], weight: Weight) -> Float32[Array, "rows o
         # Only a product with a single row widens the weight first.
         return matmul(jnp.pad(x, ((0, 1), (0, 0))), weight)[:1]
     return einsum("mk,nk->mn", x, widen(weight, x.dtype))
+
+
+class MLPWeights(NamedTuple):
+    """One MLP's matrices, or every expert's stacked on a leading axis."""
+
+    gate: Weight
+    up: Weight
+    down: Weight
+
+
+def mlp(x: Float[Array, "rows hidden"], weights: MLPWeights) -> Float32[Array, "rows hidden"]:
+    neurons = jax.nn.silu(matmul(x, weights.gate)) * matmul(x, weights.up)
+    return matmul(neurons.astype(x.dtype), weights.down)

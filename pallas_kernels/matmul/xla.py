@@ -1,9 +1,12 @@
-"""The grouped product in plain XLA: a loop over the tiles in use, so its cost does not depend on the number of groups.
+"""Routed experts in plain XLA: sort the tokens' choices by expert, then run one tile of one expert at a time.
 
-`lax.ragged_dot` is no substitute, since it multiplies every row by every group and masks the result.
+The cost follows the choices, not the number of experts, and no token is dropped however uneven the routing.
+`lax.ragged_dot` is no substitute, since it multiplies every row by every expert and masks the result.
 """
 
+import functools
 from collections.abc import Callable
+from typing import NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -11,48 +14,105 @@ from jax import lax
 from jaxtyping import Array, Float, Float32, Int
 
 from pallas_kernels.compat import pin_to_loop
-from pallas_kernels.matmul.dense import einsum, matmul
-from pallas_kernels.matmul.quantized import QuantizedWeight, Weight, widen
+from pallas_kernels.matmul.dense import MLPWeights, mlp
+
+Carry = TypeVar("Carry")
 
 
-@jax.custom_vjp
-def grouped_matmul(
-    x: Float[Array, "tiles tile_size in"], weights: Weight, groups: Int[Array, " tiles"]
-) -> Float32[Array, "tiles tile_size out"]:
-    """`x[i] @ weights[groups[i]].T` for weights stored [groups, out, in], and zeros for the unused tiles at the end."""
-    return _map_tiles(matmul, x, weights, groups, width=weights.shape[1])
+class _Tile(NamedTuple):
+    """Choices of one expert. In the places that they do not fill, the indices are out of range and the rest is zero."""
+
+    expert: Int[Array, ""]
+    choices: Int[Array, " size"]
+    tokens: Int[Array, " size"]
+    x: Float[Array, "size hidden"]
+    shares: Float32[Array, " size"]
+    weights: MLPWeights
 
 
-def _map_tiles(
-    product: Callable[[Array, Weight], Array], x: Array, weights: Weight, groups: Array, width: int
-) -> Float32[Array, "tiles tile_size width"]:
-    def step(tile: Array, out: Array) -> Array:
-        weight = jax.tree.map(lambda stacked: pin_to_loop(stacked, tile)[groups[tile]], weights)
-        return lax.dynamic_update_index_in_dim(out, product(pin_to_loop(x, tile)[tile], weight), tile, 0)
-
-    return lax.fori_loop(0, jnp.sum(groups >= 0), step, jnp.zeros((*x.shape[:2], width), jnp.float32))
+def tile_size(tokens: int, chosen: int, experts: int) -> int:
+    """A tile with room for an average expert's tokens twice over, so that most weights are read once."""
+    return min(tokens, next((size for size in (4, 8, 16, 32, 64) if size * experts >= 2 * tokens * chosen), 128))
 
 
-def _forward(x: Array, weights: Weight, groups: Array) -> tuple[Array, tuple[Array, Weight, Array]]:
-    return grouped_matmul(x, weights, groups), (x, weights, groups)
+@functools.partial(jax.custom_vjp, nondiff_argnums=(4,))
+def routed_mlp(
+    x: Float[Array, "tokens hidden"],
+    experts: Int[Array, "tokens chosen"],
+    shares: Float32[Array, "tokens chosen"],
+    weights: MLPWeights,
+    size: int,
+) -> Float32[Array, "tokens hidden"]:
+    """Each token's chosen experts' outputs, summed by their shares. A choice outside the stack is skipped."""
+
+    def add(out: Array, tile: _Tile) -> Array:
+        return out.at[tile.tokens].add(_weighted(tile.x, tile.shares, tile.weights), mode="drop")
+
+    return _fold_tiles(add, jnp.zeros(x.shape, jnp.float32), x, experts, shares, weights, size)
 
 
-def _backward(saved: tuple[Array, Weight, Array], d_out: Array) -> tuple[Array, Array | None, None]:
-    """Written out because JAX cannot reverse a loop whose length is only known at run time."""
-    x, weights, groups = saved
-    d_out = d_out.astype(x.dtype)
-
-    def transposed(d_tile: Array, weight: Weight) -> Array:
-        return einsum("mn,nk->mk", d_tile, widen(weight, x.dtype))
-
-    def accumulate(tile: Array, total: Array) -> Array:
-        return total.at[groups[tile]].add(einsum("mn,mk->nk", d_out[tile], x[tile]))
-
-    d_x = _map_tiles(transposed, d_out, weights, groups, width=x.shape[-1]).astype(x.dtype)
-    if isinstance(weights, QuantizedWeight):
-        return d_x, None, None
-    d_weights = lax.fori_loop(0, jnp.sum(groups >= 0), accumulate, jnp.zeros(weights.shape, jnp.float32))
-    return d_x, d_weights.astype(weights.dtype), None
+def _weighted(x: Float[Array, "size hidden"], shares: Float32[Array, " size"], weights: MLPWeights) -> Array:
+    return shares[:, None] * mlp(x, weights)
 
 
-grouped_matmul.defvjp(_forward, _backward)
+def _fold_tiles(
+    visit: Callable[[Carry, _Tile], Carry],
+    start: Carry,
+    x: Array,
+    experts: Array,
+    shares: Array,
+    weights: MLPWeights,
+    size: int,
+) -> Carry:
+    count, per_token = weights.gate.shape[0], experts.shape[1]
+    # Skipped choices sort last, and a tile more of them lets the final tile be sliced whole.
+    keys = jnp.pad(
+        jnp.where((experts >= 0) & (experts < count), experts, count).ravel(), (0, size), constant_values=count
+    )
+    keys, order = lax.sort_key_val(keys, jnp.arange(len(keys)))
+
+    def step(state: tuple[Array, Carry]) -> tuple[Array, Carry]:
+        first, carry = state
+        window = lax.dynamic_slice_in_dim(keys, first, size)
+        expert, filled = window[0], window == window[0]
+        choices = jnp.where(filled, lax.dynamic_slice_in_dim(order, first, size), experts.size)
+        tokens = choices // per_token
+        tile = _Tile(
+            expert=expert,
+            choices=choices,
+            tokens=tokens,
+            x=pin_to_loop(x, first).at[tokens].get(mode="fill", fill_value=0),
+            shares=shares.ravel().at[choices].get(mode="fill", fill_value=0),
+            weights=jax.tree.map(lambda stack: pin_to_loop(stack, first)[expert], weights),
+        )
+        return first + filled.sum(), visit(carry, tile)
+
+    total = jnp.sum(keys < count)
+    return lax.while_loop(lambda state: state[0] < total, step, (jnp.int32(0), start))[1]
+
+
+def _forward(x: Array, experts: Array, shares: Array, weights: MLPWeights, size: int) -> tuple[Array, tuple]:
+    return routed_mlp(x, experts, shares, weights, size), (x, experts, shares, weights)
+
+
+def _backward(size: int, saved: tuple, d_out: Array) -> tuple[Array, None, Array, MLPWeights]:
+    """JAX cannot reverse a loop whose length is only known at run time, so this walks the tiles again."""
+    x, experts, shares, weights = saved
+
+    def add(totals: tuple[Array, Array, MLPWeights], tile: _Tile) -> tuple[Array, Array, MLPWeights]:
+        _, pull_back = jax.vjp(_weighted, tile.x, tile.shares, tile.weights)
+        parts = pull_back(d_out.at[tile.tokens].get(mode="fill", fill_value=0))
+        places = tile.tokens, tile.choices, jax.tree.map(lambda _: tile.expert, weights)
+        return jax.tree.map(
+            lambda total, at, part: total.at[at].add(part.astype(jnp.float32), mode="drop"), totals, places, parts
+        )
+
+    inputs = x, shares.ravel(), weights
+    totals = _fold_tiles(
+        add, jax.tree.map(lambda a: jnp.zeros(a.shape, jnp.float32), inputs), x, experts, shares, weights, size
+    )
+    d_x, d_shares, d_weights = jax.tree.map(lambda total, like: total.astype(like.dtype), totals, inputs)
+    return d_x, None, d_shares.reshape(experts.shape), d_weights
+
+
+routed_mlp.defvjp(_forward, _backward)

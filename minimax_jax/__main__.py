@@ -1,0 +1,3 @@
+from minimax_jax.cli import main
+
+main()

@@ -1,0 +1,46 @@
+"""The `minimax-jax` command. Results go to stdout, and progress and errors to stderr."""
+
+import importlib.metadata
+import logging
+import signal
+import sys
+from typing import Annotated
+
+import typer
+
+from convert import CheckpointError
+from minimax_jax.cli.conversion import convert
+from minimax_jax.cli.demo import demo
+from minimax_jax.cli.generation import chat, generate
+from minimax_jax.errors import InputError
+
+app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
+for command in (demo, convert, generate, chat):
+    app.command()(command)
+
+
+def _show_version(asked: bool) -> None:
+    if asked:
+        print(importlib.metadata.version("minimax-jax"))
+        raise typer.Exit
+
+
+@app.callback()
+def _root(
+    version: Annotated[bool, typer.Option("--version", callback=_show_version, help="Print the version.")] = False,
+) -> None:
+    """Convert and run the MiniMax language models with JAX."""
+
+
+def main() -> None:
+    handler = logging.StreamHandler()
+    for package in ("convert", "minimax_jax", "pallas_kernels"):
+        logger = logging.getLogger(package)
+        logger.handlers, logger.propagate = [handler], False
+        logger.setLevel(logging.INFO)
+    # Unwinding, where the default would just stop, lets a conversion remove its unfinished files.
+    signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
+    try:
+        app(prog_name="minimax-jax")
+    except (CheckpointError, InputError, FloatingPointError, OSError) as error:
+        sys.exit(f"error: {error}")

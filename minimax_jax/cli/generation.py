@@ -1,0 +1,102 @@
+"""The `generate` and `chat` commands."""
+
+import contextlib
+import logging
+import sys
+from collections.abc import Iterator
+from typing import Annotated
+
+import typer
+
+from minimax_jax.cli.options import EngineFlags, Model, SamplingFlags, expand_flags
+from minimax_jax.errors import InputError
+from minimax_jax.llm import LLM
+from minimax_jax.params import SamplingParams
+
+logger = logging.getLogger(__name__)
+
+Conversation = list[dict[str, str]]
+System = Annotated[str | None, typer.Option(help="A system message.", show_default=False)]
+
+
+@expand_flags
+def generate(
+    model: Model,
+    prompt: Annotated[str, typer.Option(help="The user's message, or - to read it from stdin.", show_default=False)],
+    engine: EngineFlags,
+    sampling: SamplingFlags,
+    system: System = None,
+    raw: Annotated[bool, typer.Option("--raw", help="Continue the prompt as it is, with no chat template.")] = False,
+) -> None:
+    """Stream the reply to one prompt."""
+    prompt = sys.stdin.read().removeprefix("\ufeff") if prompt == "-" else prompt
+    check_prompt(prompt)
+    if raw and system is not None:
+        raise InputError("--system needs the chat template, which --raw turns off. Use one or the other.")
+    llm = engine.start(model)
+    request = prompt if raw else [*_opening(system), {"role": "user", "content": prompt}]
+    show_reply(llm, request, sampling.over(llm.get_default_sampling_params()))
+
+
+@expand_flags
+def chat(model: Model, engine: EngineFlags, sampling: SamplingFlags, system: System = None) -> None:
+    """Talk to a model, a line a turn."""
+    llm = engine.start(model)
+    converse(llm, sampling.over(llm.get_default_sampling_params()), _opening(system))
+
+
+def check_prompt(prompt: str) -> None:
+    if not prompt:
+        raise InputError("The prompt is empty. Give some text with --prompt.")
+
+
+def show_reply(llm: LLM, prompt: str | Conversation, params: SamplingParams) -> str:
+    """Print a reply as it is written, and return it."""
+    pieces = []
+    with contextlib.closing(llm.stream(prompt, params)) as stream:
+        for piece in stream:
+            pieces.append(piece)
+            print(piece, end="", flush=True)
+    print(flush=True)
+    if stream.finish_reason == "length":
+        logger.info(
+            "The reply was cut off by --max-tokens (%s) or --max-model-len (%d).", params.max_tokens, llm.max_model_len
+        )
+    return "".join(pieces)
+
+
+def converse(llm: LLM, params: SamplingParams, messages: Conversation) -> None:
+    """Answer each line of stdin. At a terminal, a turn that fails or is interrupted is dropped and the rest is kept."""
+    interactive = sys.stdin.isatty()
+    if interactive:
+        logger.info("/clear forgets the conversation, Ctrl-C stops a reply, and /exit or Ctrl-D leaves.")
+    for line in _lines(interactive):
+        if line == "/clear":
+            messages = [message for message in messages if message["role"] == "system"]
+            continue
+        asked = [*messages, {"role": "user", "content": line}]
+        try:
+            messages = [*asked, {"role": "assistant", "content": show_reply(llm, asked, params)}]
+        except (InputError, KeyboardInterrupt) as error:
+            if not interactive:
+                raise
+            logger.warning("\n%s", str(error) or "Stopped.")
+
+
+def _lines(interactive: bool) -> Iterator[str]:
+    if interactive:
+        with contextlib.suppress(ImportError):
+            import readline  # noqa: F401  (importing it gives `input` editing and history)
+    while True:
+        try:
+            line = input("> " if interactive and sys.stdout.isatty() else "").removeprefix("\ufeff").rstrip("\r")
+        except EOFError:
+            return
+        if line == "/exit":
+            return
+        if line.strip():
+            yield line
+
+
+def _opening(system: str | None) -> Conversation:
+    return [] if system is None else [{"role": "system", "content": system}]

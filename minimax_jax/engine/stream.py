@@ -1,0 +1,36 @@
+"""One reply as an iterator of text."""
+
+import contextlib
+from collections.abc import Generator, Iterator
+
+from minimax_jax.engine.core import Engine
+from minimax_jax.engine.sequence import Sequence
+from minimax_jax.outputs import FinishReason
+
+
+class TextStream(Iterator[str]):
+    """Each `next` steps the engine until there is more text. Closing or dropping the stream frees the request."""
+
+    def __init__(self, engine: Engine, sequence: Sequence) -> None:
+        self._sequence = sequence
+        self._pieces = _pieces(engine, sequence)
+
+    def __next__(self) -> str:
+        return next(self._pieces)
+
+    def close(self) -> None:
+        self._pieces.close()
+
+    @property
+    def finish_reason(self) -> FinishReason | None:
+        return self._sequence.finish_reason
+
+
+def _pieces(engine: Engine, sequence: Sequence) -> Generator[str, None, None]:
+    shown = 0
+    with contextlib.closing(engine.run([sequence])) as steps:
+        for _ in steps:
+            # Other callers may step the engine while this one is suspended, so look again after each piece.
+            while (settled := sequence.reply.settled) > shown:
+                yield sequence.reply.text[shown:settled]
+                shown = settled
