@@ -2,6 +2,7 @@
 
 import logging
 import os
+import re
 import shutil
 from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
@@ -112,11 +113,13 @@ def _workers() -> Iterator[ThreadPoolExecutor]:
 
 @contextmanager
 def _as_os_error() -> Iterator[None]:
-    """TensorStore raises ValueError when the disk is full, with a trail of C++ locations in square brackets."""
+    """TensorStore raises ValueError when the disk is full, with the system's error number deep in its message."""
     try:
         yield
     except ValueError as error:
-        raise OSError(str(error).partition(" [source locations")[0]) from error
+        if code := re.search(r"os_error_code='(\d+)'", str(error)):
+            raise OSError(int(code[1]), os.strerror(int(code[1]))) from error
+        raise OSError(str(error).partition(" [")[0]) from error
 
 
 @contextmanager

@@ -138,8 +138,7 @@ except convert.CheckpointError as error:
     print(error)
 """
     result = run_python(code, fp8_folders["hf"], tmp_path / "out")
-    assert result.stdout.startswith(f"Cannot write {tmp_path / 'out'}")
-    assert "File too large" in result.stdout
+    assert result.stdout.startswith(f"Cannot write {tmp_path / 'out'}: File too large. ")
     assert result.stderr == ""
     assert not list(tmp_path.iterdir())
 
