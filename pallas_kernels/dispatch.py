@@ -1,4 +1,4 @@
-"""The choice between an op's XLA version and its Pallas kernels, made the same way for every op."""
+"""What every op shares: the choice between XLA and Pallas, and between a real kernel and the interpreter."""
 
 import functools
 import logging
@@ -19,7 +19,7 @@ logger = logging.getLogger(__name__)
 _OLDEST_JAX = (0, 11, 2)
 # Inside a trace only the device's name is known, not its compute capability.
 _HOPPER = re.compile(r"\bG?H(20|100|200|800)\b")
-# Rounding to 16 bits gives a third of this; a wrong mask, index or barrier gives far more.
+# Rounding to 16 bits gives a quarter of this; a wrong mask, index or barrier gives far more.
 _TOLERANCE = 1e-2
 
 _interpreter = ThreadPoolExecutor(1, thread_name_prefix="pallas-interpreter")
@@ -88,7 +88,7 @@ def _select(
     kind: str,
 ) -> Choice:
     if kernels == "xla":
-        logger.info("%s: XLA, as asked", op)
+        logger.debug("%s: XLA, as asked", op)
         return "xla"
     interpreted = kernels == "pallas" and kind == "cpu"
     cause = _jax_obstacle() or (None if interpreted else _device_obstacle(kind)) or obstacle(*settings)

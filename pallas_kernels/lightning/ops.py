@@ -37,6 +37,9 @@ def lightning_prefill(
     not be read or written by another in the same call: sequences run in no fixed order, so that reader, or that row,
     would get some mix of the two states.
 
+    Tables are traced, so their values cannot be refused: tokens past T are left out, and an index past the pool's end
+    counts as negative.
+
     Reverse-differentiable in q, k, v and pool. The slopes, which must not be negative, are constants.
     """
     _check(q, k, v, slopes, pool)
@@ -101,7 +104,8 @@ def _forward(choice: Choice, *inputs: Array) -> tuple[tuple[Array, Array], tuple
 
 
 def _backward(choice: Choice, inputs: tuple, gradients: tuple[Array, Array]) -> tuple[Array | None, ...]:
-    dq, dk, dv, d_pool = prefill_vjp(*inputs, *gradients)
+    q, k, v, slopes, pool, sequences = inputs
+    dq, dk, dv, d_pool = prefill_vjp(q, k, v, slopes, pool, sequences, *gradients)
     return dq, dk, dv, None, d_pool, None
 
 

@@ -2,8 +2,8 @@
 
 Each sequence is cut from its own start into full segments, then a tail of at most one segment's length:
 
-    tokens    | a a a a a a a a a a . . b b b . c c c c c |
-    segments  | full   | full  |tail|  | tail| | full  |tail
+    tokens     a a a a a a a a a a . . b b b . c c c c c
+    segments  |  full |  full |tail   |tail   |  full |tail
 
 So T tokens hold at most (T - 1) // length full segments however many sequences there are, and only those need a
 state in memory. A tail reads and writes the pool itself.
@@ -42,7 +42,7 @@ class Segments(NamedTuple):
 
 def split(sequences: Sequences, tokens: int, length: int) -> tuple[Segments, Segments]:
     """The slots for full segments of `length` tokens, in order, and one tail for each sequence."""
-    slots = max(tokens - 1, 0) // length
+    slots = (tokens - 1) // length
     counts = jnp.maximum(sequences.lengths - 1, 0) // length
     ends = jnp.cumsum(counts)
     tails = Segments(
@@ -66,9 +66,9 @@ def split(sequences: Sequences, tokens: int, length: int) -> tuple[Segments, Seg
     return full, tails
 
 
-def read_states(pool: Float32[Array, "R H D D"], index: Int32[Array, "*N"]) -> Float32[Array, "*N H D D"]:
+def read_states(pool: Float32[Array, "R H D D"], index: Int32[Array, " N"]) -> Float32[Array, "N H D D"]:
     """Rows of the pool, or zeros where the index is negative."""
-    return jnp.where((index >= 0)[..., None, None, None], pool[jnp.maximum(index, 0)], 0.0)
+    return jnp.where((index >= 0)[:, None, None, None], pool[jnp.maximum(index, 0)], 0.0)
 
 
 def write_states(

@@ -1,4 +1,7 @@
-"""Lightning attention in plain XLA: the reference, and the path for CPUs and for GPUs other than Hopper."""
+"""Lightning attention in plain XLA: the reference, and the path for CPUs and for GPUs other than Hopper.
+
+T is tokens, C tokens in a chunk, H heads, D their width, R pool rows and N segments.
+"""
 
 import functools
 
@@ -7,6 +10,7 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Float, Float32, Int32
 
+from pallas_kernels.dispatch import target_kind
 from pallas_kernels.lightning.segments import Segments, Sequences, join, read_states, split, write_states
 from pallas_kernels.lightning.tiles import TILES
 
@@ -25,10 +29,27 @@ def decode(
 ) -> tuple[Float32[Array, "B H D"], Float32[Array, "R H D D"]]:
     """One step of the recurrence for each row."""
     q, k, v = (x.astype(jnp.float32) for x in (q, k, v))
-    state = read_states(pool, initial_index)
     # Near 1, exp(-slope) rounds the same way at every step and the error compounds. expm1 keeps those digits.
-    state = state + jnp.expm1(-slopes)[:, None, None] * state + k[..., :, None] * v[..., None, :]
-    return _einsum("bhd,bhde->bhe", q, state), write_states(pool, final_index, state)
+    shrink = jnp.expm1(-slopes)[:, None, None]
+
+    def advance(state: Float32[Array, "*B H D D"], k: Array, v: Array) -> Float32[Array, "*B H D D"]:
+        return state + shrink * state + k[..., :, None] * v[..., None, :]
+
+    if target_kind() != "cpu":
+        states = advance(read_states(pool, initial_index), k, v)
+        return _einsum("bhd,bhde->bhe", q, states), write_states(pool, final_index, states)
+
+    # A CPU does better with one row at a time, which stays in its cache.
+    def one_row(pool: Float32[Array, "R H D D"], row: tuple[Array, ...]) -> tuple[Array, Array]:
+        q, k, v, initial, final = row
+        # Given a select in place of this branch, XLA fuses the read into both results and so must copy the pool.
+        state = lax.cond(
+            initial >= 0, lambda: advance(pool[initial], k, v), lambda: advance(jnp.zeros_like(pool[0]), k, v)
+        )
+        return write_states(pool, final, state), _einsum("hd,hde->he", q, state)
+
+    pool, out = lax.scan(one_row, pool, (q, k, v, initial_index, final_index))
+    return out, pool
 
 
 def prefill(
@@ -45,56 +66,48 @@ def prefill(
 
     With `decay_first` false the state decays after each token's output instead of before, as its gradient does.
     """
-    tokens = len(q)
-    chunk = min(TILES.xla_chunk, tokens)
-    length = TILES.xla_segment(tokens)
-    full, tails = split(sequences, tokens, length)
     lag = int(decay_first)
+    chunk, length = min(TILES.xla_chunk, len(q)), TILES.xla_segment(len(q))
+    full, tails = split(sequences, len(q), length)
 
-    def run_full_segments() -> tuple[Float32[Array, "T H D"], Float32[Array, "2*N H D D"]]:
-        def own_state(start: Int32[Array, ""]) -> Float32[Array, "H D D"]:
-            return _own_state(_load(k, start, length, length), _load(v, start, length, length), slopes, length, lag)
-
-        carries = join(full, jax.vmap(own_state)(full.starts), slopes, pool)
-
-        def step(index: Int32[Array, ""], carry: tuple[Array, Array]) -> tuple[Array, Array]:
-            out, states = carry
-            starts = full.starts + index * chunk
-            values, states = jax.vmap(lambda start, state: advance(start, chunk, state))(starts, states)
-            return _store(out, starts, jnp.minimum(full.lengths, chunk), values), states
-
-        out, _ = lax.fori_loop(0, length // chunk, step, (jnp.zeros(q.shape, jnp.float32), carries[full.carry_index]))
-        return out, carries
-
-    def advance(
-        start: Int32[Array, ""], count: Int32[Array, ""] | int, state: Float32[Array, "H D D"]
+    def run_chunk(
+        start: Int32[Array, ""], count: Int32[Array, ""], state: Float32[Array, "H D D"]
     ) -> tuple[Float32[Array, "H C D"], Float32[Array, "H D D"]]:
         queries, keys, values = (_load(x, start, count, chunk) for x in (q, k, v))
         out = _outputs(queries, keys, values, slopes, state, lag)
-        return out, _decay(slopes, jnp.reshape(count, (1, 1))) * state + _own_state(keys, values, slopes, count, lag)
+        return out, _decay(slopes, count[None, None]) * state + _own_state(keys, values, slopes, count, lag)
 
-    slots = len(full.starts)
-    out, carries = jnp.zeros(q.shape, jnp.float32), jnp.zeros((2 * slots, *pool.shape[1:]), jnp.float32)
-    if slots:
-        out, carries = lax.cond(full.lengths[0] > 0, run_full_segments, lambda: (out, carries))
+    def run_segments(segments: Segments, states: Float32[Array, "N H D D"], out: Array) -> tuple[Array, Array]:
+        def step(index: Int32[Array, ""], carry: tuple[Array, Array]) -> tuple[Array, Array]:
+            states, out = carry
+            starts, counts = segments.starts + index * chunk, jnp.clip(segments.lengths - index * chunk, 0, chunk)
+            values, states = jax.vmap(run_chunk)(starts, counts, states)
+            return states, _store(out, starts, counts, values)
+
+        return lax.fori_loop(0, (segments.lengths.max() + chunk - 1) // chunk, step, (states, out))
+
+    def own_state(start: Int32[Array, ""]) -> Float32[Array, "H D D"]:
+        return _own_state(_load(k, start, length, length), _load(v, start, length, length), slopes, length, lag)
+
+    def run_full_segments(_: Array, out: Array) -> tuple[Float32[Array, "2*N H D D"], Float32[Array, "T H D"]]:
+        carries = join(full, jax.vmap(own_state)(full.starts), slopes, pool)
+        return carries, run_segments(full, carries[full.carry_index], out)[1]
+
+    out = jnp.zeros_like(q, jnp.float32)
+    carries = jnp.zeros_like(pool, shape=(2 * len(full.starts), *pool.shape[1:]))
+    if len(carries):
+        carries, out = lax.cond(full.lengths[0] > 0, run_full_segments, lambda *unused: unused, carries, out)
 
     busy = (tails.lengths > 0) | (tails.final_index >= 0)
-    order = jnp.argsort(~busy)
+    queue = jnp.argsort(~busy)
 
     def run_tail(position: Int32[Array, ""], carry: tuple[Array, Array]) -> tuple[Array, Array]:
         out, pool = carry
-        tail = Segments(*(column[order[position]] for column in tails))
+        tail = Segments(*(column[queue[position], None] for column in tails))
         state = read_states(pool, tail.initial_index)
-        if slots:
-            state = jnp.where(tail.carry_index >= 0, carries[tail.carry_index], state)
-
-        def step(index: Int32[Array, ""], carry: tuple[Array, Array]) -> tuple[Array, Array]:
-            out, state = carry
-            start, count = tail.starts + index * chunk, jnp.minimum(tail.lengths - index * chunk, chunk)
-            values, state = advance(start, count, state)
-            return _store(out, start, count, values), state
-
-        out, state = lax.fori_loop(0, (tail.lengths + chunk - 1) // chunk, step, (out, state))
+        if len(carries):
+            state = jnp.where(tail.carry_index[0] >= 0, carries[tail.carry_index], state)
+        state, out = run_segments(tail, state, out)
         return out, write_states(pool, tail.final_index, state)
 
     return lax.fori_loop(0, busy.sum(), run_tail, (out, pool))
@@ -141,11 +154,11 @@ def _load(
 
 def _store(
     out: Float32[Array, "T H D"],
-    start: Int32[Array, "*N"],
-    count: Int32[Array, "*N"],
-    values: Float32[Array, "*N H C D"],
+    starts: Int32[Array, " N"],
+    counts: Int32[Array, " N"],
+    values: Float32[Array, "N H C D"],
 ) -> Float32[Array, "T H D"]:
-    """Write the first `count` tokens of each chunk at its `start`."""
-    position = jnp.arange(values.shape[-2])
-    rows = jnp.where(position < count[..., None], start[..., None] + position, len(out))
-    return out.at[rows].set(values.swapaxes(-3, -2), mode="drop")
+    """Write the first `counts[n]` tokens of chunk n at `starts[n]`."""
+    position = jnp.arange(values.shape[2])
+    rows = jnp.where(position < counts[:, None], starts[:, None] + position, len(out))
+    return out.at[rows].set(values.swapaxes(1, 2), mode="drop")

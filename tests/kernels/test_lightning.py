@@ -10,7 +10,8 @@ import numpy as np
 import pytest
 from jax import lax
 
-from pallas_kernels.lightning import lightning_decode, lightning_prefill
+from pallas_kernels.lightning import lightning_decode, lightning_prefill, xla
+from pallas_kernels.lightning.tiles import Tiles
 from tests.interpreter import needs_pallas, race_free
 
 SLOWEST_RELEASED_SLOPE = 4.9486e-5
@@ -109,6 +110,7 @@ def test_prefill_matches_the_recurrence_with_nan_in_all_unused_memory(version, p
     assert not out[gap].any()
 
 
+@pytest.mark.filterwarnings("ignore:invalid value encountered")
 @pytest.mark.parametrize("version", [XLA, PALLAS])
 def test_nan_and_inf_stay_in_their_own_sequence(version):
     q, k, v, slopes, pool = draw(700, version.dtype)
@@ -118,8 +120,7 @@ def test_nan_and_inf_stay_in_their_own_sequence(version):
     empty = (700, 0, -1, -1)
     sequences = table((0, 270, 0, 0), (270, 300, 1, 1), (570, 5, 2, 2), (575, 9, 3, 3), empty, empty)
 
-    with np.errstate(invalid="ignore"):
-        out, new_pool = version(lightning_prefill, q, k, v, slopes, pool, *sequences)
+    out, new_pool = version(lightning_prefill, q, k, v, slopes, pool, *sequences)
 
     assert np.isnan(out[:270]).all()
     for span in (slice(270, 570), slice(575, 584)):
@@ -137,6 +138,14 @@ def test_nothing_overflows_for_any_slope_or_far_past_the_range_of_float16(versio
     assert_results(version(lightning_prefill, *inputs), expected, inputs[4], [1], version.tolerance)
 
 
+@pytest.mark.parametrize("version", [PALLAS])
+def test_a_block_takes_several_segments_when_heads_are_many(version, monkeypatch):
+    monkeypatch.setattr(Tiles, "lanes", lambda self, heads: 2)  # as with 64 heads
+    sequences = table((0, 3, 0, 0), (3, 11, 1, 1), (14, 0, 2, 2), (15, 6, -1, 3), (21, 8, 4, 4), (29, 0, -1, -1))
+    inputs = *draw(29, version.dtype), *sequences
+    assert_results(version(lightning_prefill, *inputs), recurrence(*inputs), inputs[4], range(5), version.tolerance)
+
+
 @pytest.mark.parametrize(("tokens", "dim"), [(1, 8), (37, 16), (2500, 24)])
 def test_xla_takes_any_length_and_width(tokens, dim):
     inputs = *draw(tokens, "float32", slopes=(0.5, 1e-3, 1e-5), dim=dim), *table((0, tokens, 2, 1))
@@ -145,11 +154,20 @@ def test_xla_takes_any_length_and_width(tokens, dim):
 
 @pytest.mark.parametrize("version", [XLA, XLA_F16, PALLAS])
 def test_decode_matches_the_recurrence_in_place_forked_fresh_and_padded(version):
-    q, k, v, slopes, pool = draw(5, version.dtype, slopes=(0.8, 0.001))
+    check_decode(version.dtype, functools.partial(version, lightning_decode))
+
+
+def test_the_xla_decode_for_gpus_does_too(monkeypatch):
+    monkeypatch.setattr(xla, "target_kind", lambda: "NVIDIA A100")
+    check_decode("float32", lambda *inputs: jax.device_get(jax.jit(xla.decode)(*inputs)))
+
+
+def check_decode(dtype, decode):
+    q, k, v, slopes, pool = draw(5, dtype, slopes=(0.8, 0.001))
     initial_index, final_index = table((0, 0), (1, 2), (1, -1), (-1, 3), (-1, -1))
     pool[2:] = np.nan
     expected = recurrence(q, k, v, slopes, pool, range(5), [1] * 5, initial_index, final_index)
-    actual = version(lightning_decode, q, k, v, slopes, pool, initial_index, final_index)
+    actual = decode(q, k, v, slopes, pool, initial_index, final_index)
     assert_results(actual, expected, pool, final_index, 1e-6)
 
 
@@ -247,10 +265,18 @@ def test_a_table_that_points_outside_the_arrays_touches_nothing_there(version):
     assert new_pool.tobytes() == pool.tobytes()
 
 
-@pytest.mark.parametrize(("op", "tokens", "columns"), [(lightning_prefill, 600, 4), (lightning_decode, 4, 2)])
-def test_a_donated_pool_is_updated_in_place(op, tokens, columns):
+@pytest.mark.parametrize(
+    ("op", "tokens", "indices"),
+    [
+        (lightning_prefill, 600, (4, 3)),
+        (lightning_prefill, 8, (4, 1)),
+        (lightning_decode, 3, (2, 3)),
+        (lightning_decode, 1, (2, 1)),
+    ],
+)
+def test_a_donated_pool_is_updated_in_place(op, tokens, indices):
     q, k, v, slopes, pool = draw(tokens, "float32", rows=200)
-    indices = [np.zeros(4, np.int32)] * columns
+    indices = np.zeros(indices, np.int32)
     memory = jax.jit(op, donate_argnums=4).lower(q, k, v, slopes, pool, *indices).compile().memory_analysis()
     assert memory.alias_size_in_bytes == pool.nbytes
     assert memory.temp_size_in_bytes < pool.nbytes / 4

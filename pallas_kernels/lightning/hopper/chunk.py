@@ -5,16 +5,19 @@ before wgmma or a copy reads it. Reading an accumulator waits for its wgmma, and
 so no operand is in use when it is next written.
 """
 
-from typing import NamedTuple
+import functools
+from typing import Any, NamedTuple, TypeAlias
 
 import jax.numpy as jnp
 from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
-from jax.ref import Ref
-from jaxtyping import Array, Float32, Int32
+from jaxtyping import Array, Bool, Float, Float32, Int32
 
 from pallas_kernels.lightning.tiles import TILES
+
+# JAX has no public type for a kernel's references and their views.
+Ref: TypeAlias = Any
 
 WGMMA = plgpu.Layout.WGMMA
 
@@ -26,7 +29,7 @@ class Rows(NamedTuple):
     stop: Int32[Array, ""]
 
     @property
-    def whole(self) -> Array:
+    def whole(self) -> Bool[Array, ""]:
         return self.stop - self.first == TILES.chunk
 
 
@@ -46,7 +49,12 @@ def clear_other_rows(rows: Rows, *tiles: Ref) -> None:
 
 
 def outputs(
-    q: Ref, k: Ref, v: Ref, state: Float32[Array, "D E"], slope: Float32[Array, ""], rows: Rows
+    q: Float[Ref, "C D"],
+    k: Float[Ref, "C D"],
+    v: Float[Ref, "C E"],
+    state: Float32[Array, "D E"],
+    slope: Float32[Array, ""],
+    rows: Rows,
 ) -> Float32[Array, "C E"]:
     """What the chunk's own tokens contribute, plus what the state entering it does."""
 
@@ -63,7 +71,7 @@ def outputs(
 
 
 def advance(
-    k: Ref, v: Ref, state: Float32[Array, "D E"], slope: Float32[Array, ""], rows: Rows
+    k: Float[Ref, "C D"], v: Float[Ref, "C E"], state: Float32[Array, "D E"], slope: Float32[Array, ""], rows: Rows
 ) -> Float32[Array, "D E"]:
     """The state that leaves the chunk."""
 
@@ -76,7 +84,7 @@ def advance(
     return _decay(slope, rows.stop - rows.first) * state + pl.run_scoped(compute, plgpu.SMEM(v.shape, v.dtype))
 
 
-def store(out: Ref, values: Float32[Array, "C E"], rows: Rows) -> None:
+def store(out: Float32[Ref, "C E"], values: Float32[Array, "C E"], rows: Rows) -> None:
     """Write the segment's rows of a chunk and no others, since another block may be writing those."""
 
     @pl.when(rows.whole)
@@ -90,14 +98,14 @@ def store(out: Ref, values: Float32[Array, "C E"], rows: Rows) -> None:
         count = rows.stop - rows.first
         for size in (1 << digit for digit in range((TILES.chunk - 1).bit_length())):
             span = pl.ds(rows.first + (count & (size - 1)), size)
-            pl.when((count & size) != 0)(lambda span=span: plgpu.copy_smem_to_gmem(smem.at[span], out.at[span]))
+            pl.when((count & size) != 0)(functools.partial(plgpu.copy_smem_to_gmem, smem.at[span], out.at[span]))
         plgpu.wait_smem_to_gmem(0)
 
     pl.when(~rows.whole)(lambda: pl.run_scoped(store_part, plgpu.SMEM(values.shape, jnp.float32)))
 
 
 def _narrow(values: Float32[Array, "M N"], smem: Ref, summed: int) -> Float32[Array, "C E"] | float:
-    """Round an operand to 16 bits, and return the factor for its product, which sums over axis `summed`."""
+    """Commit an operand in 16 bits, and return the factor for its product, which sums over axis `summed`."""
     if smem.dtype == jnp.bfloat16:
         smem[...] = values.astype(smem.dtype)
         plgpu.commit_smem()
@@ -110,7 +118,7 @@ def _narrow(values: Float32[Array, "M N"], smem: Ref, summed: int) -> Float32[Ar
     return lax.broadcast_in_dim(scale, (TILES.chunk, TILES.columns), kept)
 
 
-def _matmul(a: Ref, b: Ref) -> Float32[Array, "M N"]:
+def _matmul(a: Float[Ref, "M K"], b: Float[Ref, "K N"]) -> Float32[Array, "M N"]:
     def multiply(accumulator: Ref) -> Float32[Array, "M N"]:
         plgpu.wgmma(accumulator, a, b)
         return accumulator[...]

@@ -11,11 +11,10 @@ import jax.numpy as jnp
 from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
-from jax.ref import Ref
 from jaxtyping import Array, Float, Float32, Int32
 
 from pallas_kernels.dispatch import launcher
-from pallas_kernels.lightning.hopper.chunk import WGMMA, zeros
+from pallas_kernels.lightning.hopper.chunk import WGMMA, Ref, zeros
 from pallas_kernels.lightning.tiles import TILES
 
 
@@ -48,15 +47,15 @@ def decode(
 
 
 def _lightning_decode(
-    q: Ref,
-    k: Ref,
-    v: Ref,
-    shrink: Ref,
-    initial_index: Ref,
-    final_index: Ref,
-    pool: Ref,
-    out: Ref,
-    smem: Ref,
+    q: Float32[Ref, "B H D"],
+    k: Float32[Ref, "B H D"],
+    v: Float32[Ref, "B H D"],
+    shrink: Float32[Ref, " H"],
+    initial_index: Int32[Ref, " B"],
+    final_index: Int32[Ref, " B"],
+    pool: Float32[Ref, "R H D D"],
+    out: Float32[Ref, "B H D"],
+    smem: Float32[Ref, "bands height D"],
     arrived: Ref,
 ) -> None:
     row, head = lax.axis_index("row"), lax.axis_index("head")

@@ -2,9 +2,9 @@
 
 One block     64 of the 128 columns of one head's state, with one warpgroup. In `_lightning_states` it takes one
               segment; in `_lightning_outputs` it takes a lane's share of the segments that have work, one by one.
-Shared        two stages of a chunk's q and k [64, 128] and v [64, 64]; and in turn the 16-bit scores and state,
-              the decayed v, or a partial chunk's output. Two blocks fit on an SM, so one computes while the other waits.
-Registers     the float32 state [128, 64], the causal decay [64, 64], and one product
+Shared        two stages of a chunk's q and k [64, 128] and v [64, 64]; and in turn the 16-bit state, the scores, a
+              partial chunk's output and the decayed v. Two blocks fit on an SM, to hide each other's waits.
+Registers     the float32 state [128, 64], the chunk's output [64, 64], and one product
 
 A tile that wgmma reads must be copied from an aligned row. So chunks lie on multiples of 64 tokens wherever a segment
 starts, and its first and last chunk may be partial.
@@ -19,11 +19,11 @@ import jax.numpy as jnp
 from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
-from jax.ref import Ref
 from jaxtyping import Array, Bool, Float, Float32, Int32
 
 from pallas_kernels.dispatch import launcher
 from pallas_kernels.lightning.hopper import chunk
+from pallas_kernels.lightning.hopper.chunk import Ref
 from pallas_kernels.lightning.segments import Segments, Sequences, join, split
 from pallas_kernels.lightning.tiles import TILES
 
@@ -95,7 +95,14 @@ def _longest_first(full: Segments, tails: Segments) -> tuple[Segments, Int32[Arr
     return Segments(*(column[order] for column in segments)), (cost > 0).sum(keepdims=True, dtype=jnp.int32)
 
 
-def _lightning_states(k: Ref, v: Ref, slopes: Ref, starts: Ref, lengths: Ref, own: Ref) -> None:
+def _lightning_states(
+    k: Float[Ref, "T H*D"],
+    v: Float[Ref, "T H*D"],
+    slopes: Float32[Ref, " H"],
+    starts: Int32[Ref, " N"],
+    lengths: Int32[Ref, " N"],
+    own: Float32[Ref, "N H D D"],
+) -> None:
     slot, head = lax.axis_index("slot"), lax.axis_index("head")
     start, length, slope = starts[slot], lengths[slot], slopes[head]
 
@@ -107,7 +114,7 @@ def _lightning_states(k: Ref, v: Ref, slopes: Ref, starts: Ref, lengths: Ref, ow
         own[slot, head, :, _columns()] = _over_chunks(step, start, length, chunk.zeros(_STATE), k, v)
 
 
-def _lightning_clear(gapped: Ref, out: Ref) -> None:
+def _lightning_clear(gapped: Int32[Ref, " chunks"], out: Float32[Ref, "T H*D"]) -> None:
     index = lax.axis_index("chunk")
 
     @pl.when(gapped[index] != 0)
@@ -119,7 +126,15 @@ def _lightning_clear(gapped: Ref, out: Ref) -> None:
 
 
 def _lightning_outputs(
-    q: Ref, k: Ref, v: Ref, slopes: Ref, queue: Segments, busy: Ref, carries: Ref | None, pool: Ref, out: Ref
+    q: Float[Ref, "T H*D"],
+    k: Float[Ref, "T H*D"],
+    v: Float[Ref, "T H*D"],
+    slopes: Float32[Ref, " H"],
+    queue: Segments,
+    busy: Int32[Ref, " 1"],
+    carries: Float32[Ref, "2*N H D D"] | None,
+    pool: Float32[Ref, "R H D D"],
+    out: Float32[Ref, "T H*D"],
 ) -> None:
     lane, lanes, head = lax.axis_index("lane"), lax.axis_size("lane"), lax.axis_index("head")
     slope, count, columns = slopes[head], busy[0], _columns()
