@@ -1,9 +1,9 @@
 """How packed sequences are cut into segments, and the scan that joins the segments' states.
 
-Each sequence is cut from its own start into full segments, then a tail of at most one segment's length:
+Each sequence is cut from its own start into full segments, then a tail (t) of at most one segment's length:
 
     tokens     a a a a a a a a a a . . b b b . c c c c c
-    segments  |  full |  full |tail   |tail   |  full |tail
+    segments   [full ] [full ] [t]     [ t ]   [full ] t
 
 So T tokens hold at most (T - 1) // length full segments however many sequences there are, and only those need a
 state in memory. A tail reads and writes the pool itself.
@@ -44,7 +44,7 @@ def split(sequences: Sequences, tokens: int, length: int) -> tuple[Segments, Seg
     """The slots for full segments of `length` tokens, in order, and one tail for each sequence."""
     slots = (tokens - 1) // length
     counts = jnp.maximum(sequences.lengths - 1, 0) // length
-    ends = jnp.cumsum(counts)
+    ends = jnp.minimum(jnp.cumsum(counts), slots)  # Only overlapping sequences could need more.
     tails = Segments(
         starts=sequences.starts + counts * length,
         lengths=sequences.lengths - counts * length,

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import re
 
 import jax
 import numpy as np
@@ -44,6 +45,21 @@ def compile_both(topology, dtype):
     return results
 
 
+def copies_in_two_layers():
+    everywhere = jax.NamedSharding(jax.sharding.Mesh(np.array(h100.devices()), ("heads",)), jax.P())
+    array = functools.partial(jax.ShapeDtypeStruct, sharding=everywhere)
+
+    def layers(x, slopes, pool, *table):
+        for _ in range(2):
+            out, pool = lightning_prefill(x, x, x, slopes, pool, *table, kernels="pallas")
+            x = out.astype(x.dtype)
+        return x, pool
+
+    inputs = array((256, 8, DIM), "bfloat16"), array((8,), "float32"), array((4, 8, DIM, DIM), "float32")
+    report = h100.build(jax.jit(layers, donate_argnums=2), *inputs, *[array((4,), "int32")] * 4)
+    return re.findall(r"= (f32\S+) copy\(", report.compiled.as_text())
+
+
 @pytest.mark.h100
 @pytest.mark.parametrize(("topology", "dtype"), SIZES)
 def test_kernels_compile_without_spills_and_update_the_pool_in_place(topology, dtype):
@@ -59,6 +75,11 @@ def test_kernels_compile_without_spills_and_update_the_pool_in_place(topology, d
     for op in ops:
         assert op["aliased_bytes"] == op["pool_bytes"]
         assert op["temporary_bytes"] < op["pool_bytes"] / 2
+
+
+@pytest.mark.h100
+def test_layers_share_no_buffer_that_must_then_be_copied():
+    assert h100.isolated(copies_in_two_layers) == []
 
 
 def test_a_missing_compiler_skips_unless_it_is_required(monkeypatch):

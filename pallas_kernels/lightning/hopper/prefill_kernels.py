@@ -6,6 +6,8 @@ Shared        two stages of a chunk's q and k [64, 128] and v [64, 64]; and in t
               partial chunk's output and the decayed v. Two blocks fit on an SM, to hide each other's waits.
 Registers     the float32 state [128, 64], the chunk's output [64, 64], and one product
 
+Those kernels write only the tokens of sequences, so `_lightning_clear` first zeroes each chunk that has a gap.
+
 A tile that wgmma reads must be copied from an aligned row. So chunks lie on multiples of 64 tokens wherever a segment
 starts, and its first and last chunk may be partial.
 """
@@ -53,9 +55,8 @@ def prefill(
         own = launch(_lightning_states, (slots, heads, dim, dim), slot=slots, head=heads, part=_PARTS)
         carries = join(full, own(k, v, slopes, full.starts, full.lengths), slopes, pool)
 
-    # Only chunks with a gap are cleared, which for a full batch saves writing the output twice.
     gapped = _chunks_with_gaps(sequences, len(q) // TILES.chunk).astype(jnp.int32)
-    out_ref = jax.new_ref(launch(_lightning_clear, q.shape, chunk=len(gapped))(gapped))
+    out_ref = jax.new_ref(launch(_lightning_clear, q.shape, chunk=len(gapped))(gapped, q))
 
     queue, busy = _longest_first(full, tails)
     pool_ref = jax.new_ref(pool)
@@ -114,7 +115,8 @@ def _lightning_states(
         own[slot, head, :, _columns()] = _over_chunks(step, start, length, chunk.zeros(_STATE), k, v)
 
 
-def _lightning_clear(gapped: Int32[Ref, " chunks"], out: Float32[Ref, "T H*D"]) -> None:
+def _lightning_clear(gapped: Int32[Ref, " chunks"], q: Float[Ref, "T H*D"], out: Float32[Ref, "T H*D"]) -> None:
+    del q  # It only tells layers apart. XLA would otherwise merge their calls, then copy the whole output for each.
     index = lax.axis_index("chunk")
 
     @pl.when(gapped[index] != 0)
