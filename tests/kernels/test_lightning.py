@@ -1,4 +1,4 @@
-"""Both versions of both lightning ops against a float64 recurrence."""
+"""Both versions of both lightning ops against a float64 recurrence. Run this module to print their errors."""
 
 import contextlib
 import functools
@@ -306,3 +306,15 @@ def test_bad_arguments_are_named(name, change, message):
         lightning_decode(**arguments)
     with pytest.raises(ValueError, match=message):
         lightning_prefill(**arguments, starts=index, lengths=index)
+
+
+if __name__ == "__main__":
+    for version in (case.values[0] for case in (XLA, XLA_BF16, PALLAS, PALLAS_F16)):
+        q, k, v, *rest = draw(700, version.dtype, slopes=(0.3, 0.001), rows=1)
+        for op, inputs, sequence in [
+            (lightning_prefill, (q, k, v, *rest, *table((0, 700, 0, 0))), (0, 700, 0, 0)),
+            (lightning_decode, (q[:1], k[:1], v[:1], *rest, *table((0, 0))), (0, 1, 0, 0)),
+        ]:
+            pairs = zip(version(op, *inputs), recurrence(*inputs[:5], *table(sequence)), strict=True)
+            out, state = (np.linalg.norm(actual - expected) / np.linalg.norm(expected) for actual, expected in pairs)
+            print(f"{version.kernels} {version.dtype} {op.__name__}: output {out:.1e}, state {state:.1e}")
