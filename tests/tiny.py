@@ -118,6 +118,20 @@ FORMAT_1 = {
 }
 """The overrides of "hybrid" that tests/data/format-1 was converted from. That folder is never to be rewritten."""
 
+M1 = _HYBRID | {
+    "vocab_size": 200064,
+    "hidden_size": 6144,
+    "num_hidden_layers": 80,
+    "attn_type_list": ([0] * 7 + [1]) * 10,
+    "num_attention_heads": 64,
+    "num_key_value_heads": 8,
+    "head_dim": 128,
+    "rotary_dim": 64,
+    "num_local_experts": 32,
+    "intermediate_size": 9216,
+}
+"""The released size, for tests that need no weights."""
+
 
 def write_checkpoint(
     folder: Path, name: str, *, edit: Callable[[dict[str, np.ndarray]], object] | None = None, **config_overrides

@@ -14,6 +14,8 @@ from minimax_jax.cli.demo import demo
 from minimax_jax.cli.generation import chat, generate
 from minimax_jax.errors import InputError
 
+PACKAGES = ("convert", "minimax_jax", "pallas_kernels")
+
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
 for command in (demo, convert, generate, chat):
     app.command()(command)
@@ -34,7 +36,7 @@ def _root(
 
 def main() -> None:
     handler = logging.StreamHandler()
-    for package in ("convert", "minimax_jax", "pallas_kernels"):
+    for package in PACKAGES:
         logger = logging.getLogger(package)
         logger.handlers, logger.propagate = [handler], False
         logger.setLevel(logging.INFO)

@@ -1,0 +1,102 @@
+import copy
+import json
+
+import pytest
+
+from minimax_jax import CheckpointError, InputError
+from minimax_jax.chat.template import ChatTemplate
+from minimax_jax.tokenizer import Tokenizer
+from tests import tiny
+from tests.shared import shared
+from tests.support import greedy, small_llm
+
+TOOLS = [{"type": "function", "function": {"name": "add", "parameters": {"properties": {"z": {}, "a": {}}}}}]
+CALL = {"id": "call-1", "type": "function", "function": {"name": "add", "arguments": '{"z": 1, "a": "é"}'}}
+ROUND_TRIP = [
+    {"role": "system", "content": "Be brief."},
+    {"role": "user", "content": [{"type": "text", "text": "Add "}, {"type": "text", "text": "them."}]},
+    {"role": "assistant", "content": None, "tool_calls": [CALL]},
+    {"role": "tool", "tool_call_id": "call-1", "content": "3"},
+]
+
+
+def template_of(folder, source):
+    tiny.write_tokenizer(folder)
+    (folder / "chat_template.jinja").write_text(source)
+    return ChatTemplate(Tokenizer.find(folder))
+
+
+def test_chat_and_stream_go_through_the_template(checkpoint):
+    llm, messages = small_llm(checkpoint("m2")), [{"role": "user", "content": "Hi"}]
+    (result,) = llm.chat(messages, greedy(8))
+    assert result.prompt_token_ids == [258, *b"Hi", 256, 259]
+    assert "".join(llm.stream(messages, greedy(8))) == result.outputs[0].text
+    assert [each.outputs for each in llm.chat([messages, messages], greedy(8))] == [result.outputs] * 2
+    assert llm.chat(messages, greedy(1), chat_template_kwargs={"add_generation_prompt": False})[0].prompt.endswith(
+        "<|end|>"
+    )
+
+
+def test_a_template_that_reads_only_parts_gets_parts_named_results_and_written_calls(tmp_path):
+    source = "{# <tool_calls> #}{% for m in messages %}[{{ m.content[0].name }}|{{ m.content[0].text }}]{% endfor %}"
+    messages = copy.deepcopy(ROUND_TRIP)
+    calls = '<tool_calls>\n{"name": "add", "arguments": {"z": 1, "a": "é"}}\n</tool_calls>'
+    assert template_of(tmp_path, source).render(messages) == f"[|Be brief.][|Add them.][|{calls}][add|3]"
+    assert messages == ROUND_TRIP
+
+
+@pytest.mark.parametrize("name", ["m1", "m2-fp8"])
+def test_the_released_templates_give_transformers_token_ids(name):
+    tokenizer = Tokenizer.find(shared(f"samples/{name}"))
+    arguments = json.loads(CALL["function"]["arguments"])
+    if name == "m1":
+        written = (
+            f"<tool_calls>\n{json.dumps({'name': 'add', 'arguments': arguments}, ensure_ascii=False)}\n</tool_calls>"
+        )
+        texts = {"system": "Be brief.", "user": "Add them.", "assistant": written, "tool": "3"}
+        native = [
+            {"role": role, "content": [{"type": "text", "text": text, "name": "add"}]} for role, text in texts.items()
+        ]
+    else:
+        native = copy.deepcopy(ROUND_TRIP)
+        native[2] |= {"content": "", "tool_calls": [{"function": {"name": "add", "arguments": arguments}}]}
+    prompt = ChatTemplate(tokenizer).render(ROUND_TRIP, TOOLS)
+    expected = tokenizer.pretrained.apply_chat_template(native, tools=TOOLS, add_generation_prompt=True)["input_ids"]
+    assert tokenizer.encode(prompt) == expected
+    assert '{"z": {}, "a": {}}' in prompt
+
+
+@pytest.mark.parametrize(
+    ("messages", "tools", "message"),
+    [
+        ([], None, "non-empty list"),
+        ("Hi", None, "non-empty list"),
+        ([{"role": "robot", "content": "Hi"}], None, "role is one of"),
+        ([{"role": "user"}], None, "content of message 0"),
+        ([{"role": "user", "content": [{"type": "image_url"}]}], None, "only text"),
+        ([{"role": "assistant", "tool_calls": [{"function": {"name": "f", "arguments": "{"}}]}], None, "JSON object"),
+        (ROUND_TRIP[:2], TOOLS, "no place for tools"),
+        (ROUND_TRIP, None, "no place for tool calls"),
+    ],
+)
+def test_messages_that_would_be_lost_or_misread_are_refused(tmp_path, messages, tools, message):
+    with pytest.raises(InputError, match=message):
+        template_of(tmp_path, tiny.CHAT_TEMPLATE).render(messages, tools)
+
+
+def test_a_missing_template_or_a_damaged_tokenizer_is_named(tmp_path):
+    tiny.write_tokenizer(tmp_path)
+    (tmp_path / "chat_template.jinja").unlink()
+    with pytest.raises(InputError, match="no chat template"):
+        ChatTemplate(Tokenizer.find(tmp_path))
+    (tmp_path / "tokenizer.json").write_text("version 1")
+    with pytest.raises(CheckpointError, match="tokenizer"):
+        Tokenizer.find(tmp_path)
+
+
+def test_a_checkpoints_own_tokenizer_code_never_runs(tmp_path):
+    tiny.write_tokenizer(tmp_path)
+    (tmp_path / "custom.py").write_text("raise SystemExit('ran')")
+    settings = {"tokenizer_class": "Custom", "auto_map": {"AutoTokenizer": ["custom.Custom", "custom.Custom"]}}
+    (tmp_path / "tokenizer_config.json").write_text(json.dumps(settings))
+    assert Tokenizer.find(tmp_path).encode("Hi") == list(b"Hi")

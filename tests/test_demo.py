@@ -1,0 +1,38 @@
+"""The demo, on the real SmolLM2 weights."""
+
+import pytest
+
+from minimax_jax import SamplingParams
+from minimax_jax.cli.demo import SOURCE
+from tests.support import run_python, small_llm
+
+pytestmark = [pytest.mark.hub, pytest.mark.xdist_group("demo")]
+
+
+@pytest.fixture(scope="module")
+def demo(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("demo")
+    return folder, run_python("-m", "minimax_jax", "demo", "--output", folder, XLA_FLAGS=None, JAX_NUM_CPU_DEVICES="1")
+
+
+def test_it_answers_and_says_what_it_is(demo):
+    folder, run = demo
+    assert (run.returncode, run.stdout) == (0, "The capital of France is Paris.\n"), run.stderr
+    assert SOURCE in run.stderr
+    assert sorted(path.name for path in folder.iterdir()) == ["hf", "orbax"]
+
+
+@pytest.mark.live
+def test_its_float32_tokens_on_three_devices_are_the_original_models(demo):
+    import torch
+    import transformers
+
+    original = transformers.AutoModelForCausalLM.from_pretrained(SOURCE, dtype=torch.float32)
+    tokenizer = transformers.AutoTokenizer.from_pretrained(SOURCE)
+    llm = small_llm(demo[0] / "orbax", tensor_parallel_size=3, max_num_seqs=1)
+    for question in ("What is the capital of France?", "Explain why the sky is blue."):
+        messages = [{"role": "user", "content": question}]
+        prompt = tokenizer.apply_chat_template(messages, add_generation_prompt=True, return_tensors="pt")
+        expected = original.generate(**prompt, max_new_tokens=40, do_sample=False)[0].tolist()
+        (result,) = llm.chat(messages, SamplingParams(temperature=0, max_tokens=40))
+        assert result.prompt_token_ids + result.outputs[0].token_ids == expected

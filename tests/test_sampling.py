@@ -1,0 +1,63 @@
+import jax
+import numpy as np
+import pytest
+
+from minimax_jax import InputError, sample
+
+KEY = jax.random.key(0)
+LOGITS = np.random.RandomState(0).randn(12).astype(np.float32) * 1.5
+DRAWS = 20_000
+
+
+def by_sorting(temperature=1.0, top_p=1.0, top_k=0, min_p=0.0):
+    p = np.exp(np.float64(LOGITS) / temperature)
+    p[p < min_p * p.max()] = 0
+    order = np.argsort(-p)
+    p[order[top_k if top_k > 0 else len(p) :]] = 0
+    p[order[(np.cumsum(p[order]) - p[order]) / p.sum() >= top_p]] = 0
+    return p / p.sum()
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {},
+        {"temperature": 2.5},
+        {"top_k": 1},
+        {"top_k": 4},
+        {"top_k": 1000},
+        {"top_p": 1e-9},
+        {"top_p": 0.8},
+        {"min_p": 0.15},
+        {"min_p": 1.0},
+        {"temperature": 1.7, "top_k": 7, "top_p": 0.85, "min_p": 0.05},
+    ],
+    ids=str,
+)
+def test_draws_follow_the_filtered_distribution(options):
+    counts = np.bincount(sample(np.tile(LOGITS, (DRAWS, 1)), KEY, **options), minlength=len(LOGITS))
+    expected = by_sorting(**options)
+    assert np.array_equal(counts > 0, expected > 0)
+    assert np.all(abs(counts - DRAWS * expected) <= 4.5 * np.sqrt(DRAWS * expected * (1 - expected)) + 1e-6)
+
+
+def test_each_row_has_its_own_options_under_jit():
+    temperature, top_k = np.tile([0.0, 1e-30, 50.0, 50.0], 100), np.tile([0, 0, 1, 3], 100)
+    tokens = np.asarray(jax.jit(sample)(np.tile(LOGITS, (400, 1)), KEY, temperature, top_k=top_k)).reshape(100, 4)
+    best = np.argsort(-LOGITS).tolist()
+    assert [set(column) for column in tokens.T] == [{best[0]}] * 3 + [set(best[:3])]
+
+
+@pytest.mark.parametrize("temperature", [0.0, 1.0])
+def test_a_row_with_no_usable_logits_gives_minus_one(temperature):
+    logits = np.array([[-np.inf, 3], [np.nan, 3], [np.inf, 3], [-np.inf, -np.inf]])
+    assert sample(logits, KEY, temperature, top_k=2, top_p=0.9).tolist() == [1, -1, -1, -1]
+
+
+def test_bad_arguments_are_refused():
+    with pytest.raises(InputError, match="top_p"):
+        sample(LOGITS[None], KEY, top_p=0)
+    with pytest.raises(InputError, match="one value for each of 1 rows"):
+        sample(LOGITS[None], KEY, temperature=np.ones(3))
+    with pytest.raises(InputError, match=r"\[batch, vocab\]"):
+        sample(LOGITS, KEY)
