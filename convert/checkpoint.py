@@ -1,7 +1,7 @@
 """An open checkpoint, whichever format it is in."""
 
 import os
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from concurrent.futures import Executor, ThreadPoolExecutor
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -68,9 +68,14 @@ class Checkpoint:
         return jax.make_array_from_callback(shape, sharding, lambda index: reads[bounds(index)].result())
 
 
-def open_checkpoint(source: str | os.PathLike[str]) -> Checkpoint:
-    """Opens an Orbax folder, a Hugging Face folder or a Hub id, checking every tensor's name, shape and dtype."""
-    folder = locate(source, check_before_download)
+def open_checkpoint(
+    source: str | os.PathLike[str], *, before_download: Callable[[ModelConfig], object] = lambda config: None
+) -> Checkpoint:
+    """Opens an Orbax folder, a Hugging Face folder or a Hub id, checking every tensor's name, shape and dtype.
+
+    For a Hub id, `before_download` is shown the config, and may raise to refuse the model's weights.
+    """
+    folder = locate(source, lambda folder: before_download(check_before_download(folder)))
     # The manifest comes first, since a newer format may have a config that this version would misjudge.
     manifest = read_manifest(folder) if is_orbax(folder) else None
     config = parse_config(read_raw_config(folder))
@@ -78,8 +83,9 @@ def open_checkpoint(source: str | os.PathLike[str]) -> Checkpoint:
     return Checkpoint(config, read_generation_settings(folder), folder, weights)
 
 
-def check_before_download(folder: Path) -> None:
+def check_before_download(folder: Path) -> ModelConfig:
     """Checks all that the config and the index can tell."""
     config = parse_config(read_raw_config(folder))
     if weight_map := read_weight_map(folder):
         check_names(config, weight_map)
+    return config

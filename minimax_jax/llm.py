@@ -1,6 +1,5 @@
 """The offline API, with vLLM's names and result shapes."""
 
-import functools
 import itertools
 import os
 from collections.abc import Mapping, Sequence
@@ -10,21 +9,20 @@ import numpy as np
 from jax.typing import DTypeLike
 from jaxtyping import Float32
 
-from minimax_jax.chat.template import ChatTemplate, Message
-from minimax_jax.engine import sequence as engine_sequence
+from minimax_jax.chat.template import Message
 from minimax_jax.engine.core import Engine
-from minimax_jax.engine.sizing import Limits, fit, usable_memory
+from minimax_jax.engine.requests import Prompt, Requests
+from minimax_jax.engine.sizing import Capacity, Limits, fit, log_capacity, usable_memory
 from minimax_jax.engine.stream import TextStream
 from minimax_jax.errors import InputError, check_integer
 from minimax_jax.loading import fill_model, open_model
-from minimax_jax.outputs import CompletionOutput, RequestOutput
+from minimax_jax.model.stack import MiniMax
+from minimax_jax.outputs import RequestOutput
 from minimax_jax.params import SamplingParams
 from minimax_jax.runtime import enable_compilation_cache, request_memory_pool
 from minimax_jax.tokenizer import Tokenizer
 from pallas_kernels.dispatch import Kernels
 
-Prompt = str | Mapping[str, Any]
-"""Text, `{"prompt": text}` or `{"prompt_token_ids": ids}`."""
 Params = SamplingParams | Sequence[SamplingParams] | None
 
 
@@ -75,13 +73,21 @@ class LLM:
         pool_fraction = request_memory_pool(gpu_memory_utilization)
         enable_compilation_cache()
 
-        checkpoint, module = open_model(model, dtype, tensor_parallel_size, expert_parallel_size, kernels)
-        capacity = fit(module, limits, usable_memory(module, gpu_memory_utilization, pool_fraction))
-        self._tokenizer = Tokenizer.find(checkpoint.folder)
-        self._generation = checkpoint.generation
-        fill_model(module, checkpoint, self._tokenizer)
-        self._engine = Engine(module, self._tokenizer, capacity, seed)
-        self._request_ids = itertools.count()
+        def size(module: MiniMax) -> Capacity:
+            return fit(module, limits, usable_memory(module, gpu_memory_utilization, pool_fraction))
+
+        checkpoint, module = open_model(model, dtype, tensor_parallel_size, expert_parallel_size, kernels, check=size)
+        capacity, tokenizer = size(module), Tokenizer.find(checkpoint.folder)
+        self._requests = Requests(module.config.vocab_size, capacity, tokenizer, checkpoint.generation, seed)
+        self._request_ids = map(str, itertools.count())
+        self._check_before_loading()
+
+        fill_model(module, checkpoint, tokenizer)
+        log_capacity(module, capacity, gpu_memory_utilization, pool_fraction)
+        self._engine = Engine(module, tokenizer, capacity)
+
+    def _check_before_loading(self) -> None:
+        """A command that already knows its prompt overrides this, to refuse a bad one before the weights are read."""
 
     @property
     def max_model_len(self) -> int:
@@ -90,14 +96,11 @@ class LLM:
 
     def get_tokenizer(self) -> Any:
         """The checkpoint's tokenizer, as a `transformers` object."""
-        return self._need_tokenizer().pretrained
+        return self._requests.need_tokenizer().pretrained
 
     def get_default_sampling_params(self) -> SamplingParams:
         """The settings in the checkpoint's `generation_config.json`, which apply when a call gives none."""
-        names = ("temperature", "top_p", "top_k", "min_p", "repetition_penalty")
-        return SamplingParams(
-            **{name: value for name in names if (value := getattr(self._generation, name)) is not None}
-        )
+        return self._requests.default_params()
 
     def warm_up(self) -> None:
         """Compile every step now, so that no request waits for the compiler. Otherwise each compiles on first use."""
@@ -111,10 +114,9 @@ class LLM:
             raise InputError(
                 f"There are {len(prompts)} prompts but {len(params)} SamplingParams. Give one, or one each."
             )
-        requests = [self._request(f"Prompt {i}", *pair) for i, pair in enumerate(zip(prompts, params, strict=True))]
-        for _ in self._engine.run([sequence for _, sequences in requests for sequence in sequences]):
-            pass
-        return [_result(str(next(self._request_ids)), *request) for request in requests]
+        requests = [self._requests.completion(f"Prompt {i}", prompt, params[i]) for i, prompt in enumerate(prompts)]
+        self._engine.finish([sequence for request in requests for sequence in request.sequences])
+        return [request.result(next(self._request_ids)) for request in requests]
 
     def chat(
         self,
@@ -127,59 +129,15 @@ class LLM:
         """Write the assistant's next turn in one conversation, or in each of a list of them."""
         several = isinstance(messages, Sequence) and messages and isinstance(messages[0], list | tuple)
         conversations: Any = messages if several else [messages]
-        prompts = [self._template.render(each, tools, **(chat_template_kwargs or {})) for each in conversations]
+        prompts = [self._requests.template.render(each, tools, **chat_template_kwargs or {}) for each in conversations]
         return self.generate(prompts, sampling_params)
 
     def stream(self, prompt: Prompt | Sequence[Message], sampling_params: SamplingParams | None = None) -> TextStream:
         """The text of one reply, piece by piece, to a prompt or to a list of messages. Closing it frees the request."""
-        self._need_tokenizer()
-        if not isinstance(prompt, str | Mapping):
-            prompt = self._template.render(prompt)
-        _, (sequence, *others) = self._request("The prompt", prompt, sampling_params)
-        if others or sequence.logprobs is not None or sequence.prompt_logprobs is not None:
-            raise InputError("stream gives the text of one reply. For n, logprobs or prompt_logprobs, use generate.")
-        return TextStream(self._engine, sequence)
+        return TextStream(self._engine, self._requests.streamed(prompt, sampling_params))
 
     def logits(self, token_ids: Sequence[int], chunk_size: int | None = None) -> Float32[np.ndarray, "tokens vocab"]:
         """The logits after each token, fed through the cache `chunk_size` at a time. A size of 1 is the decode path."""
-        return self._engine.logits(token_ids, chunk_size)
-
-    @functools.cached_property
-    def _template(self) -> ChatTemplate:
-        return ChatTemplate(self._need_tokenizer())
-
-    def _need_tokenizer(self) -> Tokenizer:
-        if self._tokenizer is None:
-            raise InputError(
-                'This checkpoint has no tokenizer. Add its tokenizer.json, or pass {"prompt_token_ids": [...]}.'
-            )
-        return self._tokenizer
-
-    def _request(
-        self, name: str, prompt: Prompt, params: SamplingParams | None
-    ) -> tuple[str | None, list[engine_sequence.Sequence]]:
-        params = self.get_default_sampling_params() if params is None else params
-        if not isinstance(params, SamplingParams):
-            raise InputError(f"sampling_params must be a SamplingParams, not {type(params).__name__}.")
-        fields: Any = {"prompt": prompt} if isinstance(prompt, str) else prompt
-        match fields:
-            case {"prompt_token_ids": tokens} if len(fields) == 1:
-                return None, self._engine.completions(name, tokens, params)
-            case {"prompt": str(text)} if len(fields) == 1:
-                return text, self._engine.completions(name, self._need_tokenizer().encode(text), params)
-        raise InputError(
-            f'{name} must be a string, {{"prompt": text}} or {{"prompt_token_ids": ids}}, not {prompt!r:.80}.'
-        )
-
-
-def _result(request_id: str, prompt: str | None, sequences: list[engine_sequence.Sequence]) -> RequestOutput:
-    def completion(index: int, sequence: engine_sequence.Sequence) -> CompletionOutput:
-        tokens, logprobs = sequence.generated, sequence.logprobs
-        total = None if logprobs is None else sum(entry[t].logprob for t, entry in zip(tokens, logprobs, strict=True))
-        return CompletionOutput(
-            index, sequence.reply.text, tokens, total, logprobs, sequence.finish_reason, sequence.stop_reason
-        )
-
-    first = sequences[0]
-    outputs = list(itertools.starmap(completion, enumerate(sequences)))
-    return RequestOutput(request_id, prompt, first.tokens[: first.prompt_length], first.prompt_logprobs, outputs)
+        rows: list[np.ndarray] = []
+        self._engine.finish([self._requests.scored(token_ids, chunk_size, rows)])
+        return np.stack(rows)

@@ -5,7 +5,7 @@ import itertools
 import logging
 import os
 import typing
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 
 import jax
 import jax.numpy as jnp
@@ -14,9 +14,9 @@ from jax.sharding import Mesh
 from jax.typing import DTypeLike
 from jaxtyping import Array
 
-from convert import ModelConfig, open_checkpoint
+from convert import CheckpointError, ModelConfig, open_checkpoint
 from convert.checkpoint import Checkpoint
-from convert.tensors import TensorSpec
+from convert.tensors import TensorSpec, expected_tensors
 from minimax_jax.cache import bytes_per_device, resolve_dtype
 from minimax_jax.errors import InputError, check_choice
 from minimax_jax.model.stack import MiniMax
@@ -56,13 +56,21 @@ def open_model(
     tensor_parallel_size: int | None,
     expert_parallel_size: int | None,
     kernels: Kernels,
+    check: Callable[[MiniMax], object] = lambda model: None,
 ) -> tuple[Checkpoint, MiniMax]:
-    """Check a checkpoint and the options, cheapest first, and describe the model. No weight is read yet."""
+    """Check a checkpoint and the options, cheapest first, and describe the model. No weight is read yet.
+
+    Before a download, the options and `check` are tried on the model as its config alone describes it.
+    """
     resolve_dtype("dtype", dtype, auto=jnp.float32)
     check_choice("kernels", kernels, typing.get_args(Kernels))
-    checkpoint = open_checkpoint(path)
-    mesh = make_mesh(checkpoint.config, tensor_parallel_size, expert_parallel_size)
-    return checkpoint, describe_model(checkpoint.config, checkpoint.tensors, mesh, dtype, kernels)
+
+    def describe(config: ModelConfig, tensors: Mapping[str, TensorSpec]) -> MiniMax:
+        mesh = make_mesh(config, tensor_parallel_size, expert_parallel_size)
+        return describe_model(config, tensors, mesh, dtype, kernels)
+
+    checkpoint = open_checkpoint(path, before_download=lambda config: check(describe(config, expected_tensors(config))))
+    return checkpoint, describe(checkpoint.config, checkpoint.tensors)
 
 
 def describe_model(
@@ -80,14 +88,18 @@ def describe_model(
             chosen = select_kernels(kernels, head_dim=config.head_dim, dtype=dtype, device=mesh.devices.flat[0])
         except ValueError as error:
             raise InputError(str(error)) from error
-    if kernels != "xla":
-        logger.info("Softmax attention and the experts use XLA: they have no Pallas kernel yet")
     return MiniMax(Blueprint(config, tensors, mesh, dtype, chosen))
 
 
 def fill_model(model: MiniMax, checkpoint: Checkpoint, tokenizer: Tokenizer | None) -> None:
     """Read a described model's weights, a layer at a time so that a cast never holds two copies of more than that."""
     mesh, variables = model.mesh, named_weights(model)
+    stop = tuple(dict.fromkeys(checkpoint.generation.stop_token_ids + (tokenizer.stop_token_ids if tokenizer else ())))
+    if max(stop, default=0) >= model.config.vocab_size:
+        raise CheckpointError(
+            f"The stop token {max(stop)} is outside the model's {model.config.vocab_size} ids. "
+            "Check that generation_config.json and the tokenizer belong to this model."
+        )
     logger.info(
         "Loading %s a device in %s on %s: tensor_parallel_size=%d, expert_parallel_size=%d",
         format_bytes(bytes_per_device(model)),
@@ -96,14 +108,15 @@ def fill_model(model: MiniMax, checkpoint: Checkpoint, tokenizer: Tokenizer | No
         mesh.size,
         ways(mesh, "experts"),
     )
+    logger.info("Softmax attention and the experts use XLA, as they have no Pallas kernel yet")
     if unread := sorted(checkpoint.tensors.keys() - variables.keys()):
-        raise InputError(f"The checkpoint holds {unread[0]}, which this model has no use for.")
+        raise CheckpointError(f"The checkpoint holds {unread[0]}, which this model has no use for.")
 
     for _, names in itertools.groupby(variables, key=lambda name: name.split(".")[:2]):
         wanted = {name: variables[name].get_value() for name in names}
         for name, array in _read(checkpoint, wanted, mesh).items():
             variables[name].set_value(array)
-    model.vocabulary = _find_vocabulary(model, tokenizer, checkpoint.generation.stop_token_ids)
+    model.vocabulary = _find_vocabulary(model, tokenizer, stop)
 
 
 def _read(checkpoint: Checkpoint, wanted: Mapping[str, jax.ShapeDtypeStruct], mesh: Mesh) -> dict[str, Array]:
@@ -137,11 +150,10 @@ def _cast(name: str, array: Array, dtype: jnp.dtype) -> Array:
     return cast
 
 
-def _find_vocabulary(model: MiniMax, tokenizer: Tokenizer | None, stop_token_ids: tuple[int, ...]) -> Vocabulary:
+def _find_vocabulary(model: MiniMax, tokenizer: Tokenizer | None, stop: tuple[int, ...]) -> Vocabulary:
     size = model.config.vocab_size
     if tokenizer is None:
-        return Vocabulary(size, num_tokens=size, stop_token_ids=stop_token_ids)
-    stop = tuple(dict.fromkeys((*stop_token_ids, *tokenizer.stop_token_ids)))
+        return Vocabulary(size, num_tokens=size, stop_token_ids=stop)
     num_tokens = min(max(tokenizer.ids) + 1, size)
     blank = np.flatnonzero(_blank_rows(model.embed_tokens.weight[...], model.mesh)).tolist()
     untrained = (tokenizer.added_ids.intersection(blank) | (set(range(num_tokens)) - tokenizer.ids)) - set(stop)

@@ -1,12 +1,15 @@
 """Text to token ids and back, by the checkpoint's own tokenizer files."""
 
+import codecs
 import functools
 import logging
+import tempfile
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, Self
 
 from convert import CheckpointError
+from convert.huggingface import COMPANION_FILES
 from minimax_jax.errors import InputError
 
 
@@ -29,7 +32,11 @@ class Tokenizer:
         # Naming the class takes the files as they are, and leaves no way for a checkpoint's own code to run.
         kind = transformers.PreTrainedTokenizerFast if whole else transformers.GPT2Tokenizer
         try:
-            return cls(kind.from_pretrained(folder, local_files_only=True, trust_remote_code=False))
+            with tempfile.TemporaryDirectory() as clean:
+                # transformers fails on a byte-order mark in JSON, and puts one in a template into every prompt.
+                for file in filter(Path.exists, (folder / name for name in COMPANION_FILES)):
+                    Path(clean, file.name).write_bytes(file.read_bytes().removeprefix(codecs.BOM_UTF8))
+                return cls(kind.from_pretrained(clean, local_files_only=True, trust_remote_code=False))
         except Exception as error:  # `tokenizers` raises nothing more specific.
             raise CheckpointError(
                 f"The tokenizer in {folder} cannot be read ({error}). Fetch its files again."

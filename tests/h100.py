@@ -108,6 +108,7 @@ def isolated(function, *args):
         command = [sys.executable, "-m", __name__, function.__module__, function.__name__, json.dumps(args), result]
         environment = os.environ | {
             "JAX_PLATFORMS": "cpu",
+            "XLA_FLAGS": "",  # The other tests turn optimisation down.
             "JAX_ENABLE_COMPILATION_CACHE": "false",
             "PATH": os.pathsep.join([str(Path(_ptxas()).parent), os.environ.get("PATH", "")]),
         }

@@ -94,6 +94,15 @@ def test_a_missing_template_or_a_damaged_tokenizer_is_named(tmp_path):
         Tokenizer.find(tmp_path)
 
 
+def test_files_saved_on_windows_give_the_same_prompt(tmp_path):
+    folder = tiny.write_checkpoint(tmp_path, "m2")
+    (folder / "chat_template.jinja").write_text("<|user|>\n{{ messages[0].content }}")
+    for file in [*folder.glob("*.json"), folder / "chat_template.jinja"]:
+        file.write_text(file.read_text(), encoding="utf-8-sig", newline="\r\n")
+    (result,) = small_llm(folder).chat([{"role": "user", "content": "Hi"}], greedy(1))
+    assert result.prompt_token_ids == [258, *b"\nHi"]
+
+
 def test_a_checkpoints_own_tokenizer_code_never_runs(tmp_path):
     tiny.write_tokenizer(tmp_path)
     (tmp_path / "custom.py").write_text("raise SystemExit('ran')")

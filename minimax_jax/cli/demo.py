@@ -33,6 +33,7 @@ def demo(
 ) -> None:
     """Restate a small real model as an M2 checkpoint, convert it, and chat with it (greedily, by default)."""
     check_prompt(prompt)
+    messages = [{"role": "user", "content": prompt}]
     with contextlib.ExitStack() as cleanup:
         folder = output or Path(cleanup.enter_context(tempfile.TemporaryDirectory(prefix="minimax-jax-")))
         restated, converted = folder / "hf", folder / "orbax"
@@ -45,10 +46,10 @@ def demo(
             SOURCE,
         )
         restate_llama(SOURCE, restated)
-        llm = engine.start(str(convert_with_progress(restated, converted)))
+        llm = engine.start(str(convert_with_progress(restated, converted)), messages, sampling)
 
     logger.info("The first reply waits for the compiler, and later runs reuse its work.\n\n> %s", prompt)
-    params, messages = sampling.over(SamplingParams(temperature=0)), [{"role": "user", "content": prompt}]
+    params = sampling.over(SamplingParams(temperature=0))
     messages.append({"role": "assistant", "content": show_reply(llm, messages, params)})
     if sys.stdin.isatty():
         converse(llm, params, messages)

@@ -8,14 +8,13 @@ from typing import Annotated
 
 import typer
 
-from minimax_jax.cli.options import EngineFlags, Model, SamplingFlags, expand_flags
+from minimax_jax.cli.options import Conversation, EngineFlags, Model, SamplingFlags, expand_flags
 from minimax_jax.errors import InputError
 from minimax_jax.llm import LLM
 from minimax_jax.params import SamplingParams
 
 logger = logging.getLogger(__name__)
 
-Conversation = list[dict[str, str]]
 System = Annotated[str | None, typer.Option(help="A system message.", show_default=False)]
 
 
@@ -33,15 +32,15 @@ def generate(
     check_prompt(prompt)
     if raw and system is not None:
         raise InputError("--system needs the chat template, which --raw turns off. Use one or the other.")
-    llm = engine.start(model)
     request = prompt if raw else [*_opening(system), {"role": "user", "content": prompt}]
+    llm = engine.start(model, request, sampling)
     show_reply(llm, request, sampling.over(llm.get_default_sampling_params()))
 
 
 @expand_flags
 def chat(model: Model, engine: EngineFlags, sampling: SamplingFlags, system: System = None) -> None:
     """Talk to a model, a line a turn."""
-    llm = engine.start(model)
+    llm = engine.start(model, [*_opening(system), {"role": "user", "content": "Hi"}], sampling)
     converse(llm, sampling.over(llm.get_default_sampling_params()), _opening(system))
 
 

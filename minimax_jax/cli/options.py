@@ -12,6 +12,7 @@ import typer
 from minimax_jax.llm import LLM
 from minimax_jax.params import SamplingParams
 
+Conversation = list[dict[str, str]]
 Model = Annotated[str, typer.Argument(help="An Orbax folder, a Hugging Face folder or a Hub id.", show_default=False)]
 
 
@@ -45,8 +46,14 @@ class EngineFlags(Flags):
     kv_cache_memory_bytes: Annotated[int | None, _engine("KV cache on each device.", "what is left")] = None
     kernels: Annotated[str | None, _engine("auto, xla or pallas.", "auto")] = None
 
-    def start(self, model: str) -> LLM:
-        return LLM(model, **self.given())
+    def start(self, model: str, prompt: str | Conversation, sampling: "SamplingFlags") -> LLM:
+        """Load the model, unless it would refuse this request."""
+
+        class CheckedLLM(LLM):
+            def _check_before_loading(self) -> None:
+                self._requests.streamed(prompt, sampling.over(self.get_default_sampling_params()))
+
+        return CheckedLLM(model, **self.given())
 
 
 @dataclass(frozen=True)

@@ -61,7 +61,7 @@ class Runner:
         for chunk in chunks:
             sequence = chunk.sequence
             if chunk.start == 0 and _has_penalty(sequence.params):
-                self._remember(sequence.slot, sequence.tokens[: sequence.prompt_length], sequence.generated)
+                self._remember(sequence.slot, sequence.prompt, sequence.generated)
         return self._step(chunks, bucket)
 
     def score(

@@ -7,7 +7,7 @@ import numpy as np
 from jaxtyping import Float32, UInt32
 
 from minimax_jax.engine.text import ReplyText
-from minimax_jax.outputs import FinishReason, TokenLogprobs
+from minimax_jax.outputs import CompletionOutput, FinishReason, TokenLogprobs
 from minimax_jax.params import SamplingParams
 
 
@@ -44,8 +44,20 @@ class Sequence:
         return self.finish_reason is not None or self.failure is not None
 
     @property
+    def prompt(self) -> list[int]:
+        return self.tokens[: self.prompt_length]
+
+    @property
     def generated(self) -> list[int]:
         return self.tokens[self.prompt_length :]
+
+    def unscored(self, end: int) -> range:
+        """The prompt positions before `end` whose logits are still wanted. After a preemption, some are known."""
+        if self.prompt_logits is not None:
+            return range(len(self.prompt_logits), end)
+        if self.prompt_logprobs is not None:
+            return range(len(self.prompt_logprobs) - 1, min(end, self.prompt_length - 1))
+        return range(0)
 
     def append(self, token: int, model_stops: tuple[int, ...]) -> None:
         """Add a sampled token, and finish if it ends the reply."""
@@ -60,6 +72,11 @@ class Sequence:
             self.finish_reason = "length"
         if self.finished:
             self.reply.close()
+
+    def output(self, index: int) -> CompletionOutput:
+        tokens, logprobs = self.generated, self.logprobs
+        total = None if logprobs is None else sum(each[t].logprob for t, each in zip(tokens, logprobs, strict=True))
+        return CompletionOutput(index, self.reply.text, tokens, total, logprobs, self.finish_reason, self.stop_reason)
 
 
 class Chunk(NamedTuple):

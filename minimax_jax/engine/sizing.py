@@ -69,14 +69,6 @@ def usable_memory(model: MiniMax, utilization: float, pool_fraction: float) -> i
     reports = [device.memory_stats() for device in model.mesh.local_devices]
     if not all(report and report.get("bytes_limit") for report in reports):
         return None
-    if pool_fraction < utilization:
-        logger.warning(
-            "JAX's pool holds only %g of each GPU, less than gpu_memory_utilization=%g. Create the LLM before any "
-            "other use of JAX, or set XLA_PYTHON_CLIENT_MEM_FRACTION=%g.",
-            pool_fraction,
-            utilization,
-            utilization,
-        )
     share = min(utilization / pool_fraction, 1)
     return min(int(report["bytes_limit"] * share) - report["bytes_in_use"] for report in reports)
 
@@ -116,22 +108,35 @@ def fit(model: MiniMax, limits: Limits, memory: int | None) -> Capacity:
             f"but there is {format_bytes(budget)}, which holds {pages * PAGE_SIZE} tokens. Lower max_model_len, or "
             f"raise {option}."
         )
-    max_model_len = min(longest, pages * PAGE_SIZE)
-    logger.info(
-        "max_model_len=%d. Each device has %s of %s KV pages for %d tokens, and %s of state for %d sequences",
-        max_model_len,
-        format_bytes(pages * page_bytes),
-        kv_dtype,
-        pages * PAGE_SIZE,
-        format_bytes(state_bytes),
-        slots,
-    )
     return Capacity(
         kv_dtype=kv_dtype,
         pages=pages,
-        max_model_len=max_model_len,
+        max_model_len=min(longest, pages * PAGE_SIZE),
         max_num_seqs=slots,
         max_num_batched_tokens=limits.max_num_batched_tokens,
+    )
+
+
+def log_capacity(model: MiniMax, capacity: Capacity, utilization: float, pool_fraction: float) -> None:
+    if pool_fraction < utilization and model.mesh.devices.flat[0].platform != "cpu":
+        logger.warning(
+            "JAX's pool holds only %g of each GPU, less than gpu_memory_utilization=%g. Create the LLM before any "
+            "other use of JAX, or set XLA_PYTHON_CLIENT_MEM_FRACTION=%g.",
+            pool_fraction,
+            utilization,
+            utilization,
+        )
+    logger.info(
+        "max_model_len=%d. The cache takes %s a device, for %d tokens in %s and %d sequence(s)",
+        capacity.max_model_len,
+        format_bytes(
+            bytes_per_device(
+                describe_state(model, capacity.kv_dtype, pages=capacity.pages, slots=capacity.max_num_seqs)
+            )
+        ),
+        capacity.pages * PAGE_SIZE,
+        capacity.kv_dtype,
+        capacity.max_num_seqs,
     )
 
 

@@ -13,6 +13,7 @@ import pytest
 
 import convert.hub
 from convert import CheckpointError, convert_checkpoint, open_checkpoint
+from minimax_jax import LLM, InputError
 from tests.convert.helpers import INDEX, SHARD, assert_same_bits, edit_json, read_all, rename_shard, stored_tensors
 
 REPO = "someone/model"
@@ -94,6 +95,13 @@ def hub(source, tmp_path, monkeypatch):
     server.shutdown()
     server.server_close()
     huggingface_hub.close_session()
+
+
+@pytest.mark.parametrize("options", [{"tensor_parallel_size": 3}, {"max_model_len": 10**9}], ids=str)
+def test_options_that_cannot_work_are_refused_before_the_download(hub, options):
+    with pytest.raises(InputError, match=next(iter(options))):
+        LLM(REPO, **options)
+    assert hub.downloads == {"config.json", INDEX}
 
 
 def test_only_what_is_needed_is_downloaded(hub, tmp_path):

@@ -9,7 +9,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from scipy.special import log_softmax
 
-from minimax_jax import InputError, SamplingParams
+from minimax_jax import CheckpointError, InputError, SamplingParams
 from minimax_jax.engine.text import ReplyText
 from tests import numpy_model, tiny
 from tests.support import greedy, small_llm, token_ids
@@ -91,6 +91,12 @@ def test_the_checkpoint_gives_the_stop_token_and_the_default_settings(llm, check
     assert token_ids(changed.generate(PROMPT, greedy(16))) == [reply]
 
 
+def test_a_stop_token_that_the_model_lacks_is_refused(tmp_path):
+    (tiny.write_checkpoint(tmp_path, "m2") / "generation_config.json").write_text('{"eos_token_id": 200020}')
+    with pytest.raises(CheckpointError, match="stop token 200020"):
+        small_llm(tmp_path)
+
+
 def test_a_reply_ends_when_the_context_is_full(llm):
     output = llm.generate({"prompt_token_ids": [7] * 509}, greedy(None))[0].outputs[0]
     assert (len(output.token_ids), output.finish_reason) == (3, "length")
@@ -125,7 +131,7 @@ def test_streams_can_be_interleaved(llm):
 @settings(deadline=None, derandomize=True)
 @given(text=st.text("ab é世🙂", max_size=20), stop=st.text("ab🙂", min_size=1, max_size=3))
 def test_shown_text_never_splits_a_character_or_shows_part_of_a_stop(llm, text, stop):
-    reply, expected = ReplyText(llm._tokenizer, SamplingParams(stop=stop)), text.partition(stop)[0]
+    reply, expected = ReplyText(llm._engine.tokenizer, SamplingParams(stop=stop)), text.partition(stop)[0]
     for byte in text.encode():
         stopped = reply.add(byte)
         assert expected.startswith(reply.text[: reply.settled])

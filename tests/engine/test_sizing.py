@@ -42,13 +42,11 @@ def test_a_model_with_no_softmax_layer_needs_no_pages(tmp_path):
     assert len(llm.generate("x" * 300, greedy(2))[0].outputs[0].token_ids) == 2
 
 
-def test_gpu_memory_is_the_asked_share_of_the_fullest_device(caplog):
+def test_gpu_memory_is_the_asked_share_of_the_fullest_device():
     reports = [{"bytes_limit": 750, "bytes_in_use": used} for used in (0, 50)]
     model = SimpleNamespace(mesh=SimpleNamespace(local_devices=[SimpleNamespace(memory_stats=r.copy) for r in reports]))
     assert usable_memory(model, 0.6, 0.75) == pytest.approx(550, abs=1)
-    assert not caplog.records
     assert usable_memory(model, 0.9, 0.75) == 700
-    assert "XLA_PYTHON_CLIENT_MEM_FRACTION=0.9" in caplog.text
 
 
 @pytest.mark.parametrize(

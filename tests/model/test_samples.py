@@ -13,7 +13,7 @@ MESHES.remove(("m2-fp8", 8))  # It has four heads.
 
 # The two hybrid samples compile to the same programs, which one worker can reuse.
 @pytest.mark.xdist_group("samples")
-@pytest.mark.parametrize(("name", "devices"), [*MESHES, ("text01-head128", 2), ("m2-fp8-head128", 3)])
+@pytest.mark.parametrize(("name", "devices"), [*MESHES, ("text01-head128", 2), ("m2-fp8-head128", 2)])
 def test_float32_logits_directly_and_after_conversion(name, devices, tmp_path, record_property):
     folder = shared(f"samples/{name}")
     with np.load(folder / "expected.npz") as values:

@@ -1,0 +1,142 @@
+"""From what a caller asks for to checked sequences. It needs no weights, so it can refuse before they load."""
+
+import dataclasses
+import functools
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from convert.generation import GenerationSettings
+from minimax_jax.chat.template import ChatTemplate
+from minimax_jax.engine.sequence import Sequence
+from minimax_jax.engine.sizing import Capacity
+from minimax_jax.engine.text import ReplyText
+from minimax_jax.errors import InputError, check_integer, check_token_ids
+from minimax_jax.outputs import RequestOutput
+from minimax_jax.params import SamplingParams
+from minimax_jax.tokenizer import Tokenizer
+
+Prompt = str | Mapping[str, Any]
+"""Text, `{"prompt": text}` or `{"prompt_token_ids": ids}`."""
+
+
+class Request(NamedTuple):
+    text: str | None
+    sequences: list[Sequence]
+    """One for each of the `n` completions."""
+
+    def result(self, request_id: str) -> RequestOutput:
+        first = self.sequences[0]
+        outputs = [sequence.output(index) for index, sequence in enumerate(self.sequences)]
+        return RequestOutput(request_id, self.text, first.prompt, first.prompt_logprobs, outputs)
+
+
+class Requests:
+    """Makes the requests that one engine can run."""
+
+    def __init__(
+        self,
+        vocab_size: int,
+        capacity: Capacity,
+        tokenizer: Tokenizer | None,
+        generation: GenerationSettings,
+        seed: int | None,
+    ) -> None:
+        self._vocab_size = vocab_size
+        self._capacity = capacity
+        self._tokenizer = tokenizer
+        self._generation = generation
+        self._seeds = np.random.SeedSequence(seed)
+
+    def need_tokenizer(self) -> Tokenizer:
+        if self._tokenizer is None:
+            raise InputError(
+                "This checkpoint has no tokenizer, so it takes and gives only token ids. Add its tokenizer.json."
+            )
+        return self._tokenizer
+
+    @functools.cached_property
+    def template(self) -> ChatTemplate:
+        return ChatTemplate(self.need_tokenizer())
+
+    def default_params(self) -> SamplingParams:
+        names = ("temperature", "top_p", "top_k", "min_p", "repetition_penalty")
+        return SamplingParams(
+            **{name: value for name in names if (value := getattr(self._generation, name)) is not None}
+        )
+
+    def completion(self, name: str, prompt: Prompt, params: SamplingParams | None) -> Request:
+        """A request to continue a prompt, which errors call `name`."""
+        params = self._check_params(params)
+        text, tokens = self._encode(name, prompt)
+        tokens, longest = self._check_prompt(name, tokens, room=1), self._capacity.max_model_len
+        seeds = self._seeds if params.seed is None else np.random.SeedSequence(params.seed)
+        sequences = [
+            Sequence(
+                tokens=tokens.copy(),
+                params=params,
+                key=seed.generate_state(2),
+                max_length=min(len(tokens) + (params.max_tokens or longest), longest),
+                max_chunk=longest,
+                reply=ReplyText(self._tokenizer, params),
+                logprobs=None if params.logprobs is None else [],
+                prompt_logprobs=None if params.prompt_logprobs is None or index else [None],
+            )
+            for index, seed in enumerate(seeds.spawn(params.n))
+        ]
+        return Request(text, sequences)
+
+    def streamed(self, prompt: Any, params: SamplingParams | None) -> Sequence:
+        """A sequence of which only the text will be read, for a prompt or a list of messages."""
+        self.need_tokenizer()
+        prompt = prompt if isinstance(prompt, str | Mapping) else self.template.render(prompt)
+        sequence, *others = self.completion("The prompt", prompt, params).sequences
+        if others or sequence.logprobs is not None or sequence.prompt_logprobs is not None:
+            raise InputError("stream gives the text of one reply. For n, logprobs or prompt_logprobs, use generate.")
+        return sequence
+
+    def scored(self, token_ids: Any, chunk_size: int | None, logits: list[np.ndarray]) -> Sequence:
+        """A sequence that has no reply, and appends the logits after each of its tokens to `logits`."""
+        tokens, most = self._check_prompt("token_ids", token_ids, room=0), self._capacity.max_num_batched_tokens
+        if chunk_size is not None:
+            check_integer("chunk_size", chunk_size, least=1)
+            if min(chunk_size, len(tokens)) > most:
+                raise InputError(f"chunk_size is {chunk_size}, but max_num_batched_tokens is {most}. Raise that too.")
+        params = SamplingParams(temperature=0)
+        key, reply = np.zeros(2, np.uint32), ReplyText(None, params)
+        return Sequence(tokens, params, key, len(tokens), chunk_size or most, reply, prompt_logits=logits)
+
+    def _check_params(self, params: SamplingParams | None) -> SamplingParams:
+        if params is None:
+            return self.default_params()
+        if not isinstance(params, SamplingParams):
+            raise InputError(f"sampling_params must be a SamplingParams, not {type(params).__name__}.")
+        # A copy is checked afresh, and is safe from later changes to the caller's object.
+        params = dataclasses.replace(params)
+        if params.stop_token_ids:
+            check_token_ids("stop_token_ids", params.stop_token_ids, ndim=1, vocab_size=self._vocab_size)
+        if params.stop and self._tokenizer is None:
+            raise InputError("Stop strings need a tokenizer, and this checkpoint has none. Use stop_token_ids.")
+        return params
+
+    def _encode(self, name: str, prompt: Any) -> tuple[str | None, Any]:
+        fields = {"prompt": prompt} if isinstance(prompt, str) else prompt
+        match fields:
+            case {"prompt_token_ids": tokens} if len(fields) == 1:
+                return None, tokens
+            case {"prompt": str(text)} if len(fields) == 1:
+                return text, self.need_tokenizer().encode(text)
+        raise InputError(
+            f'{name} must be a string, {{"prompt": text}} or {{"prompt_token_ids": ids}}, not {prompt!r:.80}.'
+        )
+
+    def _check_prompt(self, name: str, prompt: Any, room: int) -> list[int]:
+        check_token_ids(name, prompt, ndim=1, vocab_size=self._vocab_size)
+        tokens, longest = np.asarray(prompt).tolist(), self._capacity.max_model_len
+        if len(tokens) + room > longest:
+            raise InputError(
+                f"{name} has {len(tokens)} tokens, but max_model_len is {longest}{', reply included' if room else ''}. "
+                "Shorten it or raise max_model_len."
+            )
+        return tokens
