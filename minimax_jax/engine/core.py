@@ -109,4 +109,7 @@ class Engine:
         for place, (other, value) in enumerate(zip(top_ids[:best], top_logprobs[:best], strict=True), start=1):
             found.setdefault(other, (value, place))
         tokenizer = self.tokenizer
-        return {id_: Logprob(*entry, tokenizer.decode([id_]) if tokenizer else None) for id_, entry in found.items()}
+        return {
+            each: Logprob(value, place, tokenizer.decode([each]) if tokenizer else None)
+            for each, (value, place) in found.items()
+        }
