@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Literal
 
-Mixer = Literal["lightning", "softmax"]
+Mixer = Literal["lightning", "softmax", "sparse"]
 
 
 @dataclass(frozen=True)
@@ -12,6 +12,27 @@ class Residual:
 
     alpha: float = 1.0
     beta: float = 1.0
+
+
+@dataclass(frozen=True)
+class ClampedSwiGLU:
+    """`g = min(gate, limit); (clip(up, -limit, limit) + 1) * g * sigmoid(alpha * g)`."""
+
+    alpha: float
+    limit: float
+
+
+@dataclass(frozen=True, kw_only=True)
+class SparseConfig:
+    """Each KV group attends to its `top_blocks` best blocks of positions, which include the forced ones."""
+
+    index_dim: int
+    block_size: int
+    top_blocks: int
+    init_blocks: int
+    """Blocks at the start of the sequence that are always chosen."""
+    local_blocks: int
+    """Blocks up to and including the query's own that are always chosen."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -32,8 +53,8 @@ class ModelConfig:
     head_dim: int
     rotary_dim: int
     rope_theta: float
-    qk_norm: Literal["none", "projection"]
-    """With "projection", one norm spans all query heads and one all key heads."""
+    qk_norm: Literal["none", "projection", "head"]
+    """With "projection", one norm spans all query heads and one all key heads. With "head", each has its own."""
 
     post_norm: bool
     """Whether the residual is the norm's output instead of its input."""
@@ -49,6 +70,18 @@ class ModelConfig:
 
     weight_block: tuple[int, int] | None
     """The rows and columns that share one scale in FP8 weights, or None if the config names no quantisation."""
+
+    sparse: SparseConfig | None = None
+    norm_offset: float = 0.0
+    """Every norm scales by `norm_offset + weight`."""
+    clamped_swiglu: ClampedSwiGLU | None = None
+    """The activation of every MLP, or None for `silu(gate) * up`."""
+    dense_layers: tuple[int, ...] = ()
+    """The layers that have one MLP of `dense_width` in place of experts."""
+    dense_width: int = 0
+    shared_width: int = 0
+    """The width of the expert that every token uses, or 0 for none."""
+    routed_scale: float = 1.0
 
     @property
     def num_layers(self) -> int:
