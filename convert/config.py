@@ -70,6 +70,12 @@ class ModelConfig:
 
     weight_block: tuple[int, int] | None
     """The rows and columns that share one scale in FP8 weights, or None if the config names no quantisation."""
+    mx_scales: bool = False
+    """Whether those scales are MXFP8's: one byte each, meaning `2 ** (byte - 127)`."""
+    nvfp4_experts: bool = False
+    """Whether the routed experts may be NVFP4."""
+    name_prefix: str = ""
+    """What precedes the text model's tensor names, in a checkpoint that also has a vision tower."""
 
     sparse: SparseConfig | None = None
     norm_offset: float = 0.0

@@ -9,9 +9,11 @@ import numpy as np
 from convert.config import ModelConfig
 from convert.errors import CheckpointError
 from convert.generation import GENERATION_FILE
+from convert.names import full_name, is_set_aside, is_stacked, released_names
+from convert.quantisation import GLOBAL_SCALE
 from convert.settings import read_file, read_json
-from convert.shards import read_headers
-from convert.tensors import Index, check_tensors, is_set_aside, is_stacked, released_names
+from convert.shards import ShardTensor, read_headers
+from convert.tensors import Index, check_tensors, input_scales, stack
 
 CONFIG_FILE = "config.json"
 COMPANION_FILES = (
@@ -24,6 +26,9 @@ COMPANION_FILES = (
     "merges.txt",
     "chat_template.jinja",
     "chat_template.json",
+    "preprocessor_config.json",
+    "video_preprocessor_config.json",
+    "processor_config.json",
 )
 """What travels with the config and the weights, where the source has it."""
 
@@ -33,21 +38,36 @@ class HuggingFaceWeights:
 
     def __init__(self, folder: Path, config: ModelConfig) -> None:
         released = read_headers(folder)
-        self.tensors = check_tensors(config, {name: tensor.spec for name, tensor in released.items()})
-        self.set_aside = {name: tensor.spec for name, tensor in released.items() if is_set_aside(name)}
-        """The tensors that the model does not use, under their Hugging Face names."""
-        self._parts = {name: [released[name]] for name in self.set_aside}
+        specs = {name: tensor.spec for name, tensor in released.items()}
+        self.tensors = check_tensors(config, specs)
+        self.set_aside = {name: spec for name, spec in specs.items() if is_set_aside(config, name)}
+        """The tensors that the model does not use, under their Hugging Face names less any expert's index."""
+        self._single = {name: released[name] for name in self.set_aside}
+        self._stacked: dict[str, list[ShardTensor]] = {}
         for name in self.tensors:
-            self._parts[name] = [released[part] for part in released_names(name, config.num_experts)]
+            members = [released[member] for member in released_names(config, name)]
+            if is_stacked(name):
+                self._stacked[name] = members
+            else:
+                self._single[name] = members[0]
+
+        # Global scales are stored as [experts, 1]. Where the files have scalars, a copy in that shape records it.
+        scalars = [
+            name for name in self._stacked if name.endswith(GLOBAL_SCALE) and not self._stacked[name][0].spec.shape
+        ]
+        for name in (*input_scales(config, self.tensors, specs), *scalars):
+            names = released_names(config, name)
+            self.set_aside[full_name(config, name)] = stack(names, specs)
+            self._stacked[full_name(config, name)] = [released[member] for member in names]
 
     def read(self, name: str, index: Index) -> np.ndarray:
-        spec, parts = self.tensors.get(name) or self.set_aside[name], self._parts[name]
+        spec = self.tensors.get(name) or self.set_aside[name]
         out = np.empty([len(range(size)[axis]) for size, axis in zip(spec.shape, index, strict=True)], spec.dtype)
-        if is_stacked(name):
-            for expert, part in zip(out, parts[index[0]], strict=True):
-                part.read_into(expert, index[1:])
+        if name in self._stacked:
+            for place, expert in enumerate(self._stacked[name][index[0]]):
+                expert.read_into(out[place, ...], index[1:])
         else:
-            parts[0].read_into(out, index)
+            self._single[name].read_into(out, index)
         return out
 
 
@@ -58,7 +78,7 @@ def read_raw_config(folder: Path) -> dict[str, Any]:
 
 
 def copy_companions(source: Path, destination: Path) -> None:
-    """Copies the tokenizer, the chat template and the generation settings, as files even where they were links."""
+    """Copies the tokenizer, the chat template and the other settings, as files even where they were links."""
     for name in COMPANION_FILES:
         if os.path.lexists(source / name):
             (destination / name).write_bytes(read_file(source / name))

@@ -4,9 +4,11 @@ import json
 import math
 from collections.abc import Iterator, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 from convert.errors import CheckpointError
+
+T = TypeVar("T")
 
 LFS_POINTER = b"version https://git-lfs"
 
@@ -124,6 +126,15 @@ class Settings:
     def describe(self, key: str) -> str:
         value = json.dumps(self._values.get(key), default=repr)
         return f"{self._file} sets {self._prefix}{key} to {value if len(value) <= 100 else value[:100] + '...'}"
+
+
+def agreed(spellings: Mapping[str, T]) -> T:
+    """The value of a setting that may be spelled several ways at once. Keys describe where each came from."""
+    (first, value), *others = spellings.items()
+    for other, other_value in others:
+        if other_value != value:
+            raise CheckpointError(f"{first} and {other.removeprefix('config.json ')}, which disagree. Remove one.")
+    return value
 
 
 def is_whole(value: Any, minimum: int) -> bool:

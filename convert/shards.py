@@ -27,6 +27,7 @@ _DTYPES = {
     "F32": np.float32,
     "F64": np.float64,
     "F8_E4M3": ml_dtypes.float8_e4m3fn,
+    "U8": np.uint8,
 }
 
 logger = logging.getLogger(__name__)
@@ -146,7 +147,7 @@ def _read_header(path: Path) -> dict[str, ShardTensor]:
         if entry["dtype"] not in _DTYPES:
             raise CheckpointError(
                 f"{name} in {path} has the dtype {entry['dtype']}, which is not supported. "
-                "Use a checkpoint in BF16, F16, F32 or FP8 (F8_E4M3) blocks."
+                "Use a checkpoint in BF16, F16, F32, FP8 (F8_E4M3) blocks, MXFP8 or NVFP4."
             )
         spec = TensorSpec(tuple(entry["shape"]), np.dtype(_DTYPES[entry["dtype"]]))
         tensors[name] = ShardTensor(path, 8 + length + entry["data_offsets"][0], spec)

@@ -7,7 +7,9 @@ import pytest
 from convert import CheckpointError, ModelConfig
 from convert.config import Residual
 from convert.dialects import parse_config
-from convert.tensors import SCALE, expected_tensors, released_names
+from convert.names import released_names
+from convert.quantisation import SCALE
+from convert.tensors import expected_tensors
 from tests import tiny
 from tests.shared import shared
 
@@ -158,12 +160,12 @@ def test_released_configs_imply_the_released_sizes(name, parameters, tensors):
     config = released(name)
     specs = expected_tensors(config)
     assert sum(math.prod(spec.shape) for key, spec in specs.items() if not key.endswith(SCALE)) == parameters
-    assert sum(len(released_names(key, config.num_experts)) for key in specs) == tensors
+    assert sum(len(released_names(config, key)) for key in specs) == tensors
 
 
 @pytest.mark.parametrize(
     ("name", "message"),
-    [("unsupported-M2-AWQ", "awq"), ("unsupported-M2.5-ModelOpt-NVFP4", "modelopt"), ("MiniMax-M3", "MiniMaxM3")],
+    [("unsupported-M2-AWQ", "awq"), ("unsupported-M2.5-ModelOpt-NVFP4", "modelopt")],
 )
 def test_unsupported_builds_are_refused_by_name(name, message):
     with pytest.raises(CheckpointError, match=message):
