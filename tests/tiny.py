@@ -9,6 +9,8 @@ import numpy as np
 import safetensors.numpy
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
+from tests import tiny_m3
+
 DATA = Path(__file__).parent / "data"
 STOP_TOKEN = 256
 SPECIAL_TOKENS = ("<|end|>", "<|system|>", "<|user|>", "<|assistant|>")
@@ -105,6 +107,7 @@ MODELS = {
         "head_dim": 128,
         "rotary_dim": 64,
     },
+    **tiny_m3.MODELS,
 }
 
 FORMAT_1 = {
@@ -138,11 +141,9 @@ def write_checkpoint(
 ) -> Path:
     """Writes one of `MODELS` into `folder`, after `edit` has changed the tensors in place.
 
-    The tensors follow the overrides. An override of `num_hidden_layers` alone repeats the pattern of layers.
+    The tensors follow the overrides, which `make_config` applies.
     """
-    config = MODELS[name] | config_overrides
-    for key in MODELS[name].keys() & {"attn_type_list", "layer_types"} - config_overrides.keys():
-        config[key] = [config[key][layer % len(config[key])] for layer in range(config["num_hidden_layers"])]
+    config = make_config(name, **config_overrides)
     tensors = make_tensors(config)
     if edit:
         edit(tensors)
@@ -156,6 +157,16 @@ def write_checkpoint(
     return folder
 
 
+def make_config(name: str, **overrides) -> dict:
+    """An override of `num_hidden_layers` alone repeats the pattern of layers. M3's go into its `text_config`."""
+    if name in tiny_m3.MODELS:
+        return tiny_m3.with_overrides(MODELS[name], overrides)
+    config = MODELS[name] | overrides
+    for key in MODELS[name].keys() & {"attn_type_list", "layer_types"} - overrides.keys():
+        config[key] = [config[key][layer % len(config[key])] for layer in range(config["num_hidden_layers"])]
+    return config
+
+
 def reference(name: str) -> tuple[np.ndarray, np.ndarray]:
     """Tokens [150], and the float32 logits [150, 288] that transformers gives for them."""
     # The two spellings are one model, which `scripts/make_references.py` checks.
@@ -165,6 +176,8 @@ def reference(name: str) -> tuple[np.ndarray, np.ndarray]:
 
 def make_tensors(config: dict) -> dict[str, np.ndarray]:
     """Random weights under the released names, scaled so that every sublayer moves the logits."""
+    if "text_config" in config:
+        return tiny_m3.make_tensors(config)
     random = np.random.RandomState(0)
     hidden, width, experts = config["hidden_size"], config["intermediate_size"], config["num_local_experts"]
     queries = config["num_attention_heads"] * config["head_dim"]

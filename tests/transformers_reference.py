@@ -14,15 +14,19 @@ from transformers.models.minimax_m2 import modeling_minimax_m2
 transformers.logging.set_verbosity_error()
 transformers.logging.disable_progress_bar()
 
+_VISION = ("model.vision_tower.", "model.multi_modal_projector.")
+_E2M1 = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6, -0.0, -0.5, -1, -1.5, -2, -3, -4, -6])
 _RESIDUAL_KEYS = {"linear_attention": "linear_attn", "full_attention": "full_attn", "mlp": "mlp"}
 
 
 def load_model(folder: Path) -> transformers.PreTrainedModel:
-    """A float32 model with the dequantised weights of a Text-01, M1 or M2 folder."""
+    """A float32 model with the dequantised weights of a Text-01, M1, M2 or M3 folder."""
     folder = Path(folder)
     raw = json.loads((folder / "config.json").read_bytes())
     weights = _read_weights(folder, raw.pop("quantization_config", None))
     del raw["model_type"]
+    if "text_config" in raw:
+        return _m3(raw, weights).eval()
     return (_m2 if raw["architectures"] == ["MiniMaxM2ForCausalLM"] else _hybrid)(raw, weights).eval()
 
 
@@ -39,8 +43,16 @@ def _read_weights(folder, quantization):
     for name in [name for name in weights if name.endswith("_scale_inv")]:
         rows, columns = quantization["weight_block_size"]
         scales = weights.pop(name).repeat_interleave(rows, 0).repeat_interleave(columns, 1)
+        if quantization["quant_method"] == "mxfp8":
+            scales = torch.exp2(scales - 127)
         weight = weights[name.removesuffix("_scale_inv")]
         weight *= scales[: weight.shape[0], : weight.shape[1]]
+    for matrix in [name.removesuffix(".weight_packed") for name in weights if name.endswith(".weight_packed")]:
+        packed = weights.pop(f"{matrix}.weight_packed").long()
+        values = _E2M1[torch.stack([packed % 16, packed // 16], dim=-1).flatten(1)]
+        scales = weights.pop(f"{matrix}.weight_scale").repeat_interleave(16, 1)
+        weights[f"{matrix}.weight"] = values * scales / weights.pop(f"{matrix}.weight_global_scale")
+        weights.pop(f"{matrix}.input_global_scale", None)
     return weights
 
 
@@ -55,8 +67,19 @@ def _build(model_class, config, weights, may_lack):
         output_loading_info=True,
     )
     assert not report["unexpected_keys"], report
-    assert all(name.endswith(may_lack) for name in report["missing_keys"]), report
+    assert all(name.endswith(may_lack) or name.startswith(_VISION) for name in report["missing_keys"]), report
     return model
+
+
+def _m3(raw, weights):
+    text = raw["text_config"]
+    sparse = text.get("sparse_attention_config", {})
+    assert not sparse.get("sparse_init_block"), "transformers forces no blocks at the start"
+    # transformers ignores rotary_dim.
+    text.setdefault("partial_rotary_factor", text["rotary_dim"] / text["head_dim"])
+    weights = {name: tensor for name, tensor in weights.items() if name.startswith("language_model.")}
+    config = transformers.MiniMaxM3VLConfig(**raw)
+    return _build(transformers.MiniMaxM3SparseForConditionalGeneration, config, weights, ())
 
 
 def _m2(raw, weights):
