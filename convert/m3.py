@@ -27,7 +27,11 @@ _SPARSE_KEYS = {
     "sparse_init_block",
 }
 _RELEASED_MIXERS: dict[int, Mixer] = {0: "softmax", 1: "sparse"}
-_SAVED_MIXERS: dict[str, Mixer] = {"full_attention": "softmax", "indexed_attention": "sparse"}
+_SAVED_MIXERS: dict[str, Mixer] = {
+    "full_attention": "softmax",
+    "indexed_attention": "sparse",
+    "minimax_m3_sparse": "sparse",
+}
 
 
 def m3_mixers(text: Settings) -> tuple[Mixer, ...]:

@@ -9,8 +9,9 @@ import re
 from convert.config import ModelConfig
 
 _BUFFER = re.compile(r"model\.(layers\.\d+\.self_attn\.)?(slope_rate|(query|key|diagonal)_decay|rotary_emb\.inv_freq)")
-# A name becomes a folder's on conversion, so it may hold no separator.
-_VISION = re.compile(r"(vision_tower|multi_modal_projector|patch_merge_mlp)(\.\w+)+", re.ASCII)
+# transformers adds `model.` to those that it did not load from a file. A name becomes a folder's on conversion, so it
+# may hold no separator.
+_VISION = re.compile(r"(model\.)?(vision_tower|multi_modal_projector|patch_merge_mlp)(\.\w+)+", re.ASCII)
 
 
 def is_stacked(name: str) -> bool:

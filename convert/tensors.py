@@ -37,7 +37,7 @@ class TensorSpec:
 
 def expected_tensors(config: ModelConfig, dtype: DTypeLike = ml_dtypes.bfloat16) -> dict[str, TensorSpec]:
     """The stored tensors of a release with this config, whose unquantised weights are in `dtype`."""
-    tensors = {}
+    tensors: dict[str, TensorSpec] = {}
     for name, shape in weight_shapes(config, with_head=not config.tied_embeddings).items():
         if config.weight_block and _QUANTISABLE.fullmatch(name):
             parts = (nvfp4_parts if config.nvfp4_experts and is_stacked(name) else fp8_parts)(config, name, shape)

@@ -110,7 +110,7 @@ MODELS = {
     **tiny_m3.MODELS,
 }
 
-FORMAT_1 = {
+FORMAT_1: dict = {
     "num_hidden_layers": 2,
     "attn_type_list": [0, 1],
     "hidden_size": 16,

@@ -18,16 +18,24 @@ SHARD = "model-00001-of-00004.safetensors"
 INDEX = "model.safetensors.index.json"
 
 
+def is_unused(name: str) -> bool:
+    return name.startswith(("vision_tower.", "multi_modal_projector.", "patch_merge_mlp.")) or "input_global" in name
+
+
 def stacked(released: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
     """Hugging Face tensors, with experts in order, as they should be stored."""
     parts = defaultdict(list)
     for name, values in released.items():
-        parts[re.sub(r"experts\.\d+", "experts", name.removeprefix("model."))].append(values)
-    return {name: np.stack(values) if "experts" in name else values[0] for name, values in parts.items()}
+        if is_unused(name):
+            continue
+        parts[re.sub(r"experts\.\d+", "experts", name.removeprefix("language_model.").removeprefix("model."))].append(
+            values
+        )
+    return {name: np.stack(values) if ".experts." in name else values[0] for name, values in parts.items()}
 
 
 def stored_tensors(name: str, **overrides) -> dict[str, np.ndarray]:
-    return stacked(tiny.make_tensors(tiny.MODELS[name] | overrides))
+    return stacked(tiny.make_tensors(tiny.make_config(name, **overrides)))
 
 
 def read_all(checkpoint) -> dict[str, jax.Array]:

@@ -13,6 +13,9 @@ from tests.convert.helpers import INDEX, SHARD, edit_json, rename_shard
 POINTER = b"version https://git-lfs.github.com/spec/v1\noid sha256:0123\nsize 4919582720\n"
 Q = "model.layers.0.self_attn.q_proj.weight"
 W1 = "model.layers.0.block_sparse_moe.experts.2.w1.weight"
+M3_Q = "language_model.model.layers.0.self_attn.q_proj.weight"
+M3_W1 = "language_model.model.layers.0.block_sparse_moe.experts.2.w1"
+ONE = np.ones(1, np.float32)
 
 
 @pytest.fixture
@@ -77,6 +80,21 @@ def test_missing_file(source, assert_refused, file, message):
         ("m2-fp8", {f"{W1}_scale_inv": None}, f"lacks.*{W1}_scale_inv"),
         ("m2-fp8", {f"{W1}_scale_inv": np.transpose}, f"{W1}_scale_inv has shape"),
         ("m2-fp8", {Q: lambda w: w.astype(np.float32)}, f"{Q} comes with"),
+        ("m2-fp8", {f"{Q}_scale_inv": lambda s: s.astype(np.uint8)}, "scale_inv is uint8.*FP8 blocks"),
+        ("m2", {"vision_tower.bias": ONE}, "unexpected.*vision_tower"),
+        ("m3", {M3_Q.replace("q_proj.weight", "k_scale"): ONE}, "unexpected.*k_scale"),
+        ("m3", {"vision_tower./../../bias": ONE}, "unexpected.*vision_tower"),
+        ("m3", {f"{M3_W1}.input_global_scale": ONE}, "unexpected.*input_global_scale"),
+        ("m3", {M3_Q: lambda w: w.view(np.uint8)[:, ::2]}, "q_proj.weight is uint8"),
+        ("m3-mxfp8", {f"{M3_Q}_scale_inv": lambda s: s.astype(np.float32)}, "scale_inv is float32.*MXFP8"),
+        ("m3-mxfp8", {f"{M3_W1}.weight_packed": np.ones((96, 32), np.uint8)}, "weight_packed.*moe_quant_algo"),
+        ("m3-nvfp4", {f"{M3_W1}.weight_scale": lambda s: s.view(np.uint8)}, "weight_scale is uint8.*NVFP4"),
+        ("m3-nvfp4", {f"{M3_W1}.weight_global_scale": None}, "lacks.*weight_global_scale"),
+        ("m3-nvfp4", {f"{M3_W1}.weight_global_scale": np.ones(2, np.float32)}, r"has shape \[2\]"),
+        ("m3-nvfp4", {f"{M3_W1}.weight_global_scale": np.squeeze}, "weight_global_scale.*in one shape"),
+        ("m3-nvfp4", {f"{M3_W1}.input_global_scale": np.squeeze}, "input_global_scale.*in one shape"),
+        ("m3-nvfp4", {f"{M3_W1}.input_global_scale": None}, "lacks.*input_global_scale"),
+        ("m3-nvfp4", {f"{M3_W1}.weight": np.ones((96, 64), np.float32)}, r"unexpected.*w1\.weight"),
     ],
 )
 def test_wrong_tensor(tmp_path, assert_refused, model, changes, message):
@@ -87,7 +105,13 @@ def test_wrong_tensor(tmp_path, assert_refused, model, changes, message):
             else:
                 tensors[name] = change(tensors[name]) if callable(change) else change
 
-    assert_refused(tiny.write_checkpoint(tmp_path / "source", model, edit=edit, num_hidden_layers=1), message)
+    one_layer = {"num_hidden_layers": 1} | ({"moe_layer_freq": [1]} if model.startswith("m3") else {})
+    assert_refused(tiny.write_checkpoint(tmp_path / "source", model, edit=edit, **one_layer), message)
+
+
+@pytest.mark.parametrize(("model", "width", "message"), [("m3-mxfp8", 48, "MXFP8.*32"), ("m3-nvfp4", 40, "NVFP4.*16")])
+def test_a_width_that_cuts_a_group_of_scales(tmp_path, assert_refused, model, width, message):
+    assert_refused(tiny.write_checkpoint(tmp_path / "source", model, intermediate_size=width), message)
 
 
 def test_a_config_for_another_size_gives_a_short_message(source, assert_refused):

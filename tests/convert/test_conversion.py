@@ -8,7 +8,7 @@ import pytest
 
 from convert import CheckpointError, arrays, convert_checkpoint, open_checkpoint
 from tests import tiny
-from tests.convert.helpers import assert_same_bits, read_all, run_python, stacked, stored_tensors
+from tests.convert.helpers import assert_same_bits, is_unused, read_all, run_python, stacked, stored_tensors
 
 
 def test_round_trip_is_bit_exact_and_self_contained(tmp_path):
@@ -30,6 +30,33 @@ def test_round_trip_is_bit_exact_and_self_contained(tmp_path):
 
 def test_fp8_stays_fp8(fp8_folders):
     assert_same_bits(read_all(open_checkpoint(fp8_folders["orbax"])), stored_tensors("m2-fp8"))
+
+
+@pytest.mark.parametrize("global_shape", [(1,), ()])
+def test_m3_loses_nothing(tmp_path, global_shape):
+    """M3.1's layout has it all: MXFP8, NVFP4, activation scales and a vision tower."""
+    import orbax.checkpoint.experimental.v1 as ocp
+
+    written = {}
+
+    def edit(tensors):
+        tensors.update({name: values.reshape(global_shape) for name, values in tensors.items() if "global" in name})
+        written.update(tensors)
+
+    source = tiny.write_checkpoint(tmp_path / "source", "m3-nvfp4", edit=edit)
+    (source / "preprocessor_config.json").write_text('{"patch_size": 14}')
+    folder = convert_checkpoint(source, tmp_path / "out")
+    for checkpoint in map(open_checkpoint, (source, folder)):
+        assert_same_bits(read_all(checkpoint), stored_tensors("m3-nvfp4"))
+    assert (folder / "preprocessor_config.json").read_text() == '{"patch_size": 14}'
+
+    carried = {}
+    for name, values in ocp.load(folder, checkpointable_name="set_aside").items():
+        if ".experts." in name:
+            carried |= {name.replace(".experts.", f".experts.{index}."): one for index, one in enumerate(values)}
+        else:
+            carried[name] = values
+    assert_same_bits(carried, {name: values for name, values in written.items() if is_unused(name) or not values.ndim})
 
 
 @pytest.mark.parametrize("piece_bytes", [1, 5000, 40000])

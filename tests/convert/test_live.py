@@ -25,14 +25,14 @@ def test_the_committed_logits_are_current(reference, name, tmp_path):
     np.testing.assert_allclose(reference.logits(tiny.write_checkpoint(tmp_path, name), tokens), logits, atol=1e-4)
 
 
-@pytest.mark.parametrize("name", ["m1", "text01-hf", "m2-fp8"])
+@pytest.mark.parametrize("name", ["m1", "text01-hf", "m2-fp8", "m3", "m3-mxfp8", "m3.1-nvfp4", "m3-mxfp8-head128"])
 def test_the_mended_reference_reproduces_the_samples(reference, name):
     folder = shared(f"samples/{name}")
     with np.load(folder / "expected.npz") as expected:
         np.testing.assert_allclose(reference.logits(folder, expected["tokens"]), expected["logits"], atol=1e-4)
 
 
-@pytest.mark.parametrize("name", ["hybrid-hf", "m2"])
+@pytest.mark.parametrize("name", ["hybrid-hf", "m2", "m3"])
 def test_a_checkpoint_saved_again_by_transformers_is_the_same_model(reference, name, tmp_path):
     source = tiny.write_checkpoint(tmp_path / "source", name)
     reference.load_model(source).save_pretrained(tmp_path / "saved")

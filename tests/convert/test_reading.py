@@ -28,7 +28,7 @@ def test_tensors_are_read_bit_for_bit(name, tmp_path):
     assert checkpoint.tensors == expected_tensors(checkpoint.config)
 
 
-@pytest.mark.parametrize("name", ["m1", "text01-hf", "m2-fp8"])
+@pytest.mark.parametrize("name", ["m1", "text01-hf", "m2-fp8", "m3", "m3-mxfp8", "m3.1-nvfp4", "m3-mxfp8-head128"])
 def test_the_table_describes_the_released_layouts(name):
     checkpoint = open_checkpoint(shared(f"samples/{name}"))
     assert checkpoint.tensors == expected_tensors(checkpoint.config)
