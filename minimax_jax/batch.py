@@ -5,9 +5,12 @@ from typing import Self
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Int
+from jaxtyping import Array, Float32, Int, Shaped
 
-from pallas_kernels.attention.pages import PAGE_SIZE
+from pallas_kernels.attention import PAGE_SIZE
+from pallas_kernels.attention.packing import PerRow, locate_tokens
+
+Hidden = Float32[Array, "tokens hidden"]
 
 
 @jax.tree_util.register_dataclass
@@ -50,11 +53,8 @@ class Batch:
         decode: bool,
     ) -> Self:
         """Describe rows that each keep their lightning state in the pool row `slots[r]`. `starts` must ascend."""
-        index = jnp.arange(tokens.shape[0])
-        row = index if decode else jnp.sum(starts <= index[:, None], axis=1) - 1
-        offset = index - starts[row]
-        live = offset < lengths[row]
-        positions = jnp.where(live, context[row] + offset, -1)
+        row, positions = locate_tokens(len(tokens), starts, lengths, context)
+        live = positions >= 0
         return cls(
             tokens=jnp.where(live, tokens, 0),
             positions=positions,
@@ -76,6 +76,14 @@ class Batch:
         zeros = jnp.zeros(rows, jnp.int32)
         starts = jnp.arange(rows, dtype=jnp.int32) * length
         return cls.build(tokens.ravel(), starts, zeros + length, zeros, zeros[:, None] - 1, zeros - 1, decode=False)
+
+    def unpack(self, x: Shaped[Array, "tokens *rest"]) -> Shaped[Array, "rows length *rest"]:
+        """For a batch of `whole` sequences, give each its own row again."""
+        return x.reshape(len(self.starts), -1, *x.shape[1:])
+
+    @property
+    def spans(self) -> tuple[PerRow, PerRow, PerRow]:
+        return self.starts, self.lengths, self.context
 
     @property
     def last(self) -> Int[Array, " rows"]:

@@ -1,47 +1,57 @@
 """What the layers remember between steps: KV pages for softmax layers, and a pool of states for lightning layers."""
 
+import functools
 import math
 from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax.sharding import Mesh
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from jax.typing import DTypeLike
 from jaxtyping import Array, Float32
 
-from convert.config import ModelConfig
-from minimax_jax.errors import check_choice
-from minimax_jax.sharding import Axes, sharding
-from pallas_kernels.attention.pages import PAGE_SIZE, KVPages, storage_dtype
+from convert.config import Mixer, ModelConfig
+from minimax_jax.sharding import partition
+from pallas_kernels.attention.pages import FP8_FORMATS, PAGE_SIZE, KVPages, empty_pages
 
 StatePool = Float32[Array, "slots heads dim dim"]
 LayerCache = KVPages | StatePool
 LayerCaches = tuple[LayerCache, ...]
 
-CACHE_AXES: dict[str, Axes] = {"lightning": (None, "heads"), "softmax": (None, "kv_heads")}
-FLOAT_DTYPES = ("bfloat16", "float16", "float32")
-
-
-def resolve_dtype(name: str, value: DTypeLike, auto: DTypeLike) -> jnp.dtype:
-    """The dtype that the option `name` asks for, given as a name or as a dtype."""
-    spelled = jnp.dtype(value).name if isinstance(value, type | jnp.dtype) else value
-    check_choice(name, spelled, ("auto", *FLOAT_DTYPES))
-    return jnp.dtype(auto if spelled == "auto" else spelled)
+_BY_KV_HEAD: Any = partition((None, "kv_heads"))
+# Every device needs all of the index keys.
+_PAGES = KVPages(_BY_KV_HEAD, _BY_KV_HEAD, _BY_KV_HEAD, _BY_KV_HEAD, index_keys=partition(()))  # type: ignore[arg-type]
+CACHE_SPECS = {"lightning": partition((None, "heads")), "softmax": _PAGES, "sparse": _PAGES}
 
 
 def pages_for(tokens: int) -> int:
     return -(-tokens // PAGE_SIZE)
 
 
-def describe_caches(config: ModelConfig, mesh: Mesh, kv_dtype: DTypeLike, *, pages: int, slots: int) -> LayerCaches:
-    """The shape, dtype and sharding of every layer's cache. The states are float32 whatever `kv_dtype` is."""
+def describe_caches(
+    config: ModelConfig, mesh: Mesh, dtype: DTypeLike, kv_dtype: DTypeLike, *, pages: int, slots: int
+) -> LayerCaches:
+    """The shape, dtype and sharding of every layer's cache, for a model in `dtype`.
 
-    def describe(mixer: str, shape: tuple[int, ...], dtype: DTypeLike) -> Any:
-        return jax.ShapeDtypeStruct(shape, dtype, sharding=sharding(mesh, CACHE_AXES[mixer]))
+    States are float32 whatever `kv_dtype` is. Beside FP8 pages, index keys have 16 bits.
+    """
+    index_dtype = kv_dtype
+    if kv_dtype in FP8_FORMATS:
+        index_dtype = jnp.float16 if dtype == jnp.float16 else jnp.bfloat16
 
-    pool = describe("lightning", (slots, config.num_heads, config.head_dim, config.head_dim), jnp.float32)
-    kv = describe("softmax", (pages, config.num_kv_heads, PAGE_SIZE, config.head_dim), storage_dtype(kv_dtype))
-    return tuple(pool if mixer == "lightning" else KVPages(kv, kv) for mixer in config.mixers)
+    def empty(mixer: Mixer) -> LayerCache:
+        if mixer == "lightning":
+            return jnp.zeros((slots, config.num_heads, config.head_dim, config.head_dim), jnp.float32)
+        index_dim = config.sparse.index_dim if config.sparse and mixer == "sparse" else 0
+        return empty_pages(
+            pages, config.num_kv_heads, config.head_dim, kv_dtype, index_dim=index_dim, index_dtype=index_dtype
+        )
+
+    def place(spec: PartitionSpec, array: Any) -> Any:
+        return None if array is None else array.update(sharding=NamedSharding(mesh, spec))
+
+    kinds = {mixer: jax.eval_shape(functools.partial(empty, mixer)) for mixer in set(config.mixers)}
+    return tuple(jax.tree.map(place, CACHE_SPECS[mixer], kinds[mixer]) for mixer in config.mixers)
 
 
 def allocate(described: Any) -> Any:

@@ -16,7 +16,8 @@ from jax.typing import DTypeLike
 from jaxtyping import Array, ArrayLike, Bool, Float32, Int, PRNGKeyArray
 
 from minimax_jax.batch import Batch
-from minimax_jax.cache import LayerCaches, allocate, describe_caches, pages_for, resolve_dtype
+from minimax_jax.cache import LayerCaches, allocate, describe_caches, pages_for
+from minimax_jax.dtypes import cache_dtype
 from minimax_jax.errors import InputError, check_integer, check_token_ids, known
 from minimax_jax.model.stack import MiniMax, forward, whole_logits
 from minimax_jax.sampling import NO_TOKEN, Options, choose
@@ -40,9 +41,9 @@ def init_cache(model: MiniMax, batch_size: int, max_length: int, *, kv_cache_dty
     """An empty cache for `batch_size` sequences of up to `max_length` tokens, sharded like the model."""
     check_integer("batch_size", batch_size, least=1)
     check_integer("max_length", max_length, least=1)
-    dtype = resolve_dtype("kv_cache_dtype", kv_cache_dtype, auto=model.dtype)
+    dtype = cache_dtype(kv_cache_dtype, model.dtype, model.mesh.devices.flat[0])
     layers = describe_caches(
-        model.config, model.mesh, dtype, pages=batch_size * pages_for(max_length), slots=batch_size
+        model.config, model.mesh, model.dtype, dtype, pages=batch_size * pages_for(max_length), slots=batch_size
     )
     lengths = jax.ShapeDtypeStruct((batch_size,), jnp.int32, sharding=sharding(model.mesh))
     return Cache(allocate(layers), allocate(lengths), max_length)
@@ -96,7 +97,7 @@ def generate(
     if len(stops):
         check_token_ids("stop_token_ids", stops, ndim=1, vocab_size=model.config.vocab_size)
     options = Options.spread(len(tokens), temperature, top_p, top_k, min_p)
-    dtype = resolve_dtype("kv_cache_dtype", kv_cache_dtype, auto=model.dtype)
+    dtype = cache_dtype(kv_cache_dtype, model.dtype, model.mesh.devices.flat[0])
     return _generate(model, tokens, lengths, key, jnp.asarray(stops, jnp.int32), options, max_new_tokens, dtype)
 
 

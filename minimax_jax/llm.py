@@ -32,7 +32,8 @@ class LLM:
     Args:
         model: An Orbax folder, a Hugging Face folder or a Hub id.
         dtype: "bfloat16", "float16", "float32", or "auto" for the checkpoint's own.
-        kv_cache_dtype: The same choices, with "auto" for `dtype`.
+        kv_cache_dtype: The same choices, with "auto" for `dtype`; or "fp8_e4m3fn", "fp8_e4m3fnuz", "fp8_e5m2", or
+            "fp8" for the device's own format.
         tensor_parallel_size: The devices that share the model. By default, the most that divide it.
         expert_parallel_size: The ways that experts are split. By default, as many as possible.
         max_model_len: The longest prompt plus reply. By default, what fits.

@@ -5,11 +5,12 @@ import itertools
 import logging
 import os
 import typing
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from flax import nnx
 from jax.sharding import Mesh
 from jax.typing import DTypeLike
 from jaxtyping import Array
@@ -17,7 +18,8 @@ from jaxtyping import Array
 from convert import CheckpointError, ModelConfig, open_checkpoint
 from convert.checkpoint import Checkpoint
 from convert.tensors import TensorSpec, expected_tensors
-from minimax_jax.cache import bytes_per_device, resolve_dtype
+from minimax_jax.cache import bytes_per_device
+from minimax_jax.dtypes import model_dtype
 from minimax_jax.errors import InputError, check_choice
 from minimax_jax.model.stack import MiniMax
 from minimax_jax.model.weights import Blueprint, named_weights
@@ -29,8 +31,6 @@ from pallas_kernels.dispatch import Choice, Kernels
 from pallas_kernels.lightning import select_kernels
 
 logger = logging.getLogger(__name__)
-
-SCALES = "_scale_inv"
 
 
 def load(
@@ -62,7 +62,7 @@ def open_model(
 
     Before a download, the options and `check` are tried on the model as its config alone describes it.
     """
-    resolve_dtype("dtype", dtype, auto=jnp.float32)
+    model_dtype(dtype, auto=jnp.float32)
     check_choice("kernels", kernels, typing.get_args(Kernels))
 
     def describe(config: ModelConfig, tensors: Mapping[str, TensorSpec]) -> MiniMax:
@@ -81,7 +81,7 @@ def describe_model(
     kernels: Kernels = "auto",
 ) -> MiniMax:
     """The model with a shape, dtype and sharding in place of each weight: enough to size it and to compile it."""
-    dtype = resolve_dtype("dtype", dtype, auto=tensors["embed_tokens.weight"].dtype)
+    dtype = model_dtype(dtype, auto=tensors["embed_tokens.weight"].dtype)
     chosen: Choice = "xla"
     if "lightning" in config.mixers:
         try:
@@ -108,42 +108,40 @@ def fill_model(model: MiniMax, checkpoint: Checkpoint, tokenizer: Tokenizer | No
         mesh.size,
         ways(mesh, "experts"),
     )
-    logger.info("Softmax attention and the experts use XLA, as they have no Pallas kernel yet")
+    logger.info("Softmax attention, sparse attention and the MLPs use XLA, as they have no Pallas kernel yet")
     if unread := sorted(checkpoint.tensors.keys() - variables.keys()):
         raise CheckpointError(f"The checkpoint holds {unread[0]}, which this model has no use for.")
 
     for _, names in itertools.groupby(variables, key=lambda name: name.split(".")[:2]):
-        wanted = {name: variables[name].get_value() for name in names}
-        for name, array in _read(checkpoint, wanted, mesh).items():
-            variables[name].set_value(array)
+        _read(checkpoint, {name: variables[name] for name in names}, mesh)
     model.vocabulary = _find_vocabulary(model, tokenizer, stop)
 
 
-def _read(checkpoint: Checkpoint, wanted: Mapping[str, jax.ShapeDtypeStruct], mesh: Mesh) -> dict[str, Array]:
-    # Scales whose blocks the mesh cuts cannot be split as they are stored. They are small, so each device reads all.
+def _read(checkpoint: Checkpoint, variables: Mapping[str, nnx.Variable], mesh: Mesh) -> None:
+    wanted = {name: variable.get_value() for name, variable in variables.items()}
+    # Scales whose blocks the mesh cuts cannot be split as they are stored, so each device reads them all.
     cut = {name for name, target in wanted.items() if checkpoint.tensors[name].shape != target.shape}
     arrays = checkpoint.read({name: sharding(mesh) if name in cut else wanted[name].sharding for name in wanted})
-    for name, target in wanted.items():
+    for name, variable in variables.items():
+        array = arrays.pop(name)
         if name in cut:
-            assert checkpoint.config.weight_block is not None
-            matrix = checkpoint.tensors[name.removesuffix(SCALES)].shape[-2:]
-            arrays[name] = _repeat_scales(arrays[name], matrix, checkpoint.config.weight_block, target)
-        if arrays[name].dtype != target.dtype:
-            arrays[name] = _cast(name, arrays[name], target.dtype)
-    return arrays
+            array = _repeat_scales(array, variable.repeats, wanted[name])
+        variable.set_value(_cast(name, array, wanted[name].dtype))
 
 
-def _repeat_scales(scales: Array, matrix: Sequence[int], block: Sequence[int], target: jax.ShapeDtypeStruct) -> Array:
+def _repeat_scales(scales: Array, repeats: tuple[int, int], target: jax.ShapeDtypeStruct) -> Array:
     """Give each of the finer blocks the scale of the stored block that it lies in."""
-    rows, columns = (
-        np.arange(count) * (size // count) // edge
-        for count, size, edge in zip(target.shape[-2:], matrix, block, strict=True)
-    )
+    rows, columns = (np.arange(count) // times for count, times in zip(target.shape[-2:], repeats, strict=True))
     repeated = np.asarray(scales)[..., rows[:, None], columns]
     return jax.make_array_from_callback(target.shape, target.sharding, repeated.__getitem__)
 
 
 def _cast(name: str, array: Array, dtype: jnp.dtype) -> Array:
+    if array.dtype == dtype:
+        return array
+    if dtype == jnp.float8_e8m0fnu:
+        # These bytes were always in this format, and only now get the dtype that says so.
+        return jax.lax.bitcast_convert_type(array, dtype)
     cast = array.astype(dtype)
     if dtype == jnp.float16 and jnp.isinf(cast).any():
         raise InputError(f"{name} has values too large for float16. Use dtype bfloat16 or float32.")

@@ -22,6 +22,7 @@ MESH_AXES = ("kv_and_expert", "kv", "expert", "rest")
 LOGICAL_AXES = {
     "heads": MESH_AXES,
     "vocab": MESH_AXES,
+    "mlp_width": MESH_AXES,
     "kv_heads": ("kv_and_expert", "kv"),
     "experts": ("kv_and_expert", "expert"),
     "expert_width": ("kv", "rest"),
@@ -98,6 +99,8 @@ def _obstacle(config: ModelConfig, size: int, experts: int) -> str | None:
     for count, what, ways in [
         (config.num_heads, "attention heads", size),
         (config.vocab_size, "vocabulary rows", size),
+        (config.dense_width, "dense MLP neurons", size),
+        (config.shared_width, "shared expert neurons", size),
         (config.num_experts, "experts", experts),
         (config.expert_width, "neurons an expert", size // experts),
     ]:

@@ -1,10 +1,37 @@
-"""Ways round the CPU backend of JAX 0.10, which widens a whole bfloat16 array in order to touch a part of it."""
+"""Ways round XLA's CPU backend, which widens a whole FP8 array in order to touch a part of it.
+
+In JAX 0.10 it does the same to bfloat16.
+"""
+
+from typing import Any
 
 import jax
+import numpy as np
+from jax.experimental.buffer_callback import buffer_callback
+from jaxtyping import Array, Int
+
+from pallas_kernels.dispatch import target_kind
 
 WIDENS_BFLOAT16 = jax.__version_info__ < (0, 11)
 
 
-def pin_to_loop(array: jax.Array, counter: jax.Array) -> jax.Array:
+def pin_to_loop(array: Array, counter: Int[Array, ""]) -> Array:
     """Tie `array` to a loop's counter, so that XLA cannot hoist a widened copy of it out of the loop."""
-    return jax.lax.optimization_barrier((array, counter))[0] if WIDENS_BFLOAT16 else array
+    widens = target_kind() == "cpu" and (array.dtype.itemsize == 1 or WIDENS_BFLOAT16)
+    return jax.lax.optimization_barrier((array, counter))[0] if widens else array
+
+
+def set_in_pages(stored: Array, pages: Int[Array, " tokens"], offsets: Int[Array, " tokens"], new: Array) -> Array:
+    """`stored[pages, :, offsets] = new`, in place if `stored` is donated. A page out of range drops its token."""
+    if stored.dtype.itemsize > 1 or target_kind() != "cpu":
+        return stored.at[pages, :, offsets].set(new, mode="drop", wrap_negative_indices=False)
+    # NumPy does the write, on XLA's own buffer. Holding the cache as plain bytes would also avoid the copy, but then
+    # its dtype would no longer name its format.
+    result = jax.ShapeDtypeStruct(stored.shape, stored.dtype)
+    return buffer_callback(_set_on_host, result, input_output_aliases={0: 0})(stored, pages, offsets, new)
+
+
+def _set_on_host(_context: Any, *buffers: Any) -> None:
+    result, _, pages, offsets, new = map(np.asarray, buffers)
+    kept = (pages >= 0) & (pages < len(result))
+    result[pages[kept], :, offsets[kept]] = new[kept]

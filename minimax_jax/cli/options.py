@@ -35,7 +35,7 @@ class Flags:
 @dataclass(frozen=True)
 class EngineFlags(Flags):
     dtype: Annotated[str | None, _engine("bfloat16, float16 or float32.", OWN)] = None
-    kv_cache_dtype: Annotated[str | None, _engine("bfloat16, float16 or float32.", "as --dtype")] = None
+    kv_cache_dtype: Annotated[str | None, _engine("Also fp8, or fp8_e4m3fn, _e4m3fnuz or _e5m2.", "as --dtype")] = None
     tensor_parallel_size: Annotated[int | None, _engine("Devices that share the model.", "all that can")] = None
     expert_parallel_size: Annotated[int | None, _engine("Ways to split the experts.", "the most")] = None
     max_model_len: Annotated[int | None, _engine("Longest prompt plus reply.", "what fits")] = None

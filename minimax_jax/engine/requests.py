@@ -123,6 +123,10 @@ class Requests:
     def _encode(self, name: str, prompt: Any) -> tuple[str | None, Any]:
         fields = {"prompt": prompt} if isinstance(prompt, str) else prompt
         match fields:
+            case {"multi_modal_data": _}:
+                raise InputError(
+                    f"{name} has multi_modal_data, but images and video are not supported. Send only text."
+                )
             case {"prompt_token_ids": tokens} if len(fields) == 1:
                 return None, tokens
             case {"prompt": str(text)} if len(fields) == 1:

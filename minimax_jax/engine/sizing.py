@@ -9,7 +9,8 @@ import jax
 import jax.numpy as jnp
 from jax.typing import DTypeLike
 
-from minimax_jax.cache import bytes_per_device, describe_caches, pages_for, resolve_dtype
+from minimax_jax.cache import bytes_per_device, describe_caches, pages_for
+from minimax_jax.dtypes import cache_dtype
 from minimax_jax.engine.steps import History, State
 from minimax_jax.errors import InputError, check_integer
 from minimax_jax.model.stack import MiniMax
@@ -36,7 +37,7 @@ class Limits:
     kv_cache_memory_bytes: int | None
 
     def __post_init__(self) -> None:
-        resolve_dtype("kv_cache_dtype", self.kv_cache_dtype, auto=jnp.float32)
+        cache_dtype(self.kv_cache_dtype, auto=jnp.float32)
         check_integer("max_num_seqs", self.max_num_seqs, least=1)
         check_integer("max_num_batched_tokens", self.max_num_batched_tokens, least=1)
         for name in ("max_model_len", "kv_cache_memory_bytes"):
@@ -61,7 +62,9 @@ class Capacity:
 def describe_state(model: MiniMax, kv_dtype: DTypeLike, *, pages: int, slots: int) -> State:
     shape, everywhere = (slots, model.config.vocab_size), sharding(model.mesh)
     tables: list[Any] = [jax.ShapeDtypeStruct(shape, dtype, sharding=everywhere) for dtype in (jnp.bool_, jnp.int32)]
-    return State(describe_caches(model.config, model.mesh, kv_dtype, pages=pages, slots=slots), History(*tables))
+    return State(
+        describe_caches(model.config, model.mesh, model.dtype, kv_dtype, pages=pages, slots=slots), History(*tables)
+    )
 
 
 def usable_memory(model: MiniMax, utilization: float, pool_fraction: float) -> int | None:
@@ -79,7 +82,7 @@ def fit(model: MiniMax, limits: Limits, memory: int | None) -> Capacity:
     if claimed and limits.max_model_len and limits.max_model_len > claimed:
         raise InputError(f"max_model_len is {limits.max_model_len}, but the model's context ends at {claimed} tokens.")
     longest = limits.max_model_len or claimed or UNSTATED_CONTEXT
-    kv_dtype = resolve_dtype("kv_cache_dtype", limits.kv_cache_dtype, auto=model.dtype)
+    kv_dtype = cache_dtype(limits.kv_cache_dtype, model.dtype, model.mesh.devices.flat[0])
     state_bytes = bytes_per_device(describe_state(model, kv_dtype, pages=0, slots=slots))
     page_bytes = bytes_per_device(describe_state(model, kv_dtype, pages=1, slots=0))
 
@@ -127,15 +130,13 @@ def log_capacity(model: MiniMax, capacity: Capacity, utilization: float, pool_fr
             utilization,
         )
     logger.info(
-        "max_model_len=%d. The cache takes %s a device, for %d tokens in %s and %d sequence(s)",
+        "max_model_len=%d. Each device has a %s KV cache of %d tokens at %d bytes a token, "
+        "and %s of state for %d sequence(s)",
         capacity.max_model_len,
-        format_bytes(
-            bytes_per_device(
-                describe_state(model, capacity.kv_dtype, pages=capacity.pages, slots=capacity.max_num_seqs)
-            )
-        ),
-        capacity.pages * PAGE_SIZE,
         capacity.kv_dtype,
+        capacity.pages * PAGE_SIZE,
+        bytes_per_device(describe_state(model, capacity.kv_dtype, pages=1, slots=0)) // PAGE_SIZE,
+        format_bytes(bytes_per_device(describe_state(model, capacity.kv_dtype, pages=0, slots=capacity.max_num_seqs))),
         capacity.max_num_seqs,
     )
 
@@ -147,5 +148,7 @@ def _scratch_bytes(model: MiniMax, limits: Limits) -> int:
     experts = (
         4 * config.experts_per_token * (config.hidden_size + config.expert_width // ways(model.mesh, "expert_width"))
     )
-    activations = limits.max_num_batched_tokens * (4 * config.hidden_size + max(mixer, experts))
+    activations = limits.max_num_batched_tokens * (
+        4 * config.hidden_size + max(mixer, experts, 4 * config.dense_width // model.mesh.size)
+    )
     return 4 * (activations + 8 * limits.max_num_seqs * config.vocab_size) + 2**29

@@ -7,9 +7,8 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Bool, Float32, Int, UInt32
 
-from minimax_jax.batch import Batch
+from minimax_jax.batch import Batch, Hidden
 from minimax_jax.cache import LayerCaches
-from minimax_jax.model.block import Hidden
 from minimax_jax.model.stack import MiniMax, forward, whole_logits
 from minimax_jax.params import MAX_LOGPROBS
 from minimax_jax.sampling import Logits, Options, Penalties, choose, penalize

@@ -37,7 +37,7 @@ class LightningAttention(nnx.Module):
         self.kernels = blueprint.kernels
         self.qkv_proj = Linear(blueprint / "qkv_proj", ("heads", None))
         self.output_gate = Linear(blueprint / "output_gate", ("heads", None))
-        self.norm = RMSNorm(blueprint / "norm", OUTPUT_NORM_EPS, "heads")
+        self.norm = RMSNorm(blueprint / "norm", "heads", OUTPUT_NORM_EPS)
         self.out_proj = Linear(blueprint / "out_proj", (None, "heads"))
 
     def __call__(

@@ -9,22 +9,35 @@ from minimax_jax.sharding import Axes, shard_index, sum_over_devices
 from pallas_kernels.matmul.dense import matmul
 from pallas_kernels.matmul.quantized import QuantizedWeight, Weight
 
+# Sixteen values share a scale, which is eight of the stored bytes.
+NVFP4_BLOCK = (1, 8)
+
 
 class Linear(nnx.Module):
     """A matrix stored [out, in], or a stack of them. If its input axis is split, each device gets a partial sum."""
 
     def __init__(self, blueprint: Blueprint, axes: Axes) -> None:
         self.dtype = blueprint.dtype
-        self.quantized = "weight_scale_inv" in blueprint
-        if self.quantized:
+        self.format = "nvfp4" if "weight_packed" in blueprint else "fp8" if "weight_scale_inv" in blueprint else "plain"
+        if self.format == "nvfp4":
+            self.weight_packed = blueprint.declare("weight_packed", axes, jnp.uint8, Frozen)
+            self.weight_scale = blueprint.declare_scales(self.weight_packed, NVFP4_BLOCK, jnp.float8_e4m3fn)
+            self.weight_global_scale = blueprint.declare("weight_global_scale", (*axes[:-2], None), jnp.float32, Frozen)
+        elif self.format == "fp8":
+            # MXFP8's scales are exponents, which the files hold as plain bytes.
+            scales = jnp.float8_e8m0fnu if blueprint["weight_scale_inv"].dtype == jnp.uint8 else jnp.float32
             self.weight = blueprint.declare("weight", axes, blueprint["weight"].dtype, Frozen)
-            self.weight_scale_inv = blueprint.declare_scales("weight", axes)
+            self.weight_scale_inv = blueprint.declare_scales(self.weight, blueprint.config.weight_block, scales)
         else:
             self.weight = blueprint.declare("weight", axes, blueprint.dtype)
 
     @property
     def matrix(self) -> Weight:
-        return QuantizedWeight(self.weight[...], self.weight_scale_inv[...]) if self.quantized else self.weight[...]
+        if self.format == "nvfp4":
+            return QuantizedWeight(self.weight_packed[...], self.weight_scale[...], self.weight_global_scale[...])
+        return (
+            QuantizedWeight(self.weight[...], self.weight_scale_inv[...]) if self.format == "fp8" else self.weight[...]
+        )
 
     def __call__(self, x: Float[Array, "tokens in"]) -> Float32[Array, "tokens out"]:
         return matmul(x.astype(self.dtype), self.matrix)

@@ -7,6 +7,7 @@ from jax import lax
 from jaxtyping import Array, Bool, Float32, Int
 
 from minimax_jax.model.linear import Linear
+from minimax_jax.model.mlp import MLP, activation
 from minimax_jax.model.weights import Blueprint, Frozen
 from minimax_jax.sharding import shard_index
 from pallas_kernels.matmul.dense import MLPWeights, matmul, mlp
@@ -50,6 +51,7 @@ class MoE(nnx.Module):
         self.dtype = blueprint.dtype
         self.gate = Router(blueprint / "gate")
         self.experts = Experts(blueprint / "experts")
+        self.shared_experts = MLP(blueprint / "shared_experts") if self.config.shared_width else None
         if self.config.router_bias:
             self.e_score_correction_bias = blueprint.declare("e_score_correction_bias", (None,), jnp.float32, Frozen)
 
@@ -57,11 +59,16 @@ class MoE(nnx.Module):
         self, h: Float32[Array, "tokens hidden"], live: Bool[Array, " tokens"]
     ) -> Float32[Array, "tokens hidden"]:
         """This device's part of the output. Tokens that are not live go to no expert and cost nothing."""
-        x, weights, total = h.astype(self.dtype), self.experts.weights, self.config.num_experts
-        if total == 1:
-            return mlp(x, jax.tree.map(lambda stack: stack[0], weights))
-        chosen, shares = self.gate(h, self.e_score_correction_bias[...] if self.config.router_bias else 0.0)
-        local = chosen - shard_index("experts") * weights.gate.shape[0]
-        return routed_mlp(
-            x, jnp.where(live[:, None], local, -1), shares, weights, tile_size(len(h), chosen.shape[1], total)
-        )
+        routed = self.config.routed_scale * self._routed(h, live)
+        return routed if self.shared_experts is None else routed + self.shared_experts(h)
+
+    def _routed(
+        self, h: Float32[Array, "tokens hidden"], live: Bool[Array, " tokens"]
+    ) -> Float32[Array, "tokens hidden"]:
+        config, x, weights = self.config, h.astype(self.dtype), self.experts.weights
+        if config.num_experts == 1:
+            return mlp(x, jax.tree.map(lambda stack: stack[0], weights), activation(config))
+        chosen, shares = self.gate(h, self.e_score_correction_bias[...] if config.router_bias else 0.0)
+        local = jnp.where(live[:, None], chosen - shard_index("experts") * weights.gate.shape[0], -1)
+        size = tile_size(len(h), config.experts_per_token, config.num_experts)
+        return routed_mlp(x, local, shares, weights, size, activation(config))

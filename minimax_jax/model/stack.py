@@ -9,10 +9,10 @@ from flax import nnx
 from jax.sharding import PartitionSpec
 from jaxtyping import Array, ArrayLike, Float32, Int
 
-from minimax_jax.batch import Batch
-from minimax_jax.cache import CACHE_AXES, LayerCaches
+from minimax_jax.batch import Batch, Hidden
+from minimax_jax.cache import CACHE_SPECS, LayerCaches
 from minimax_jax.errors import check_token_ids
-from minimax_jax.model.block import Block, Hidden
+from minimax_jax.model.block import Block
 from minimax_jax.model.lightning import decay_slopes
 from minimax_jax.model.linear import Embedding
 from minimax_jax.model.norm import RMSNorm
@@ -38,8 +38,8 @@ class MiniMax(nnx.Module):
         self.vocabulary = Vocabulary(config.vocab_size, num_tokens=config.vocab_size)
 
         self.embed_tokens = Embedding(blueprint / "embed_tokens")
-        self.layers = nnx.List(Block(blueprint / f"layers.{i}", mixer) for i, mixer in enumerate(config.mixers))
-        self.norm = RMSNorm(blueprint / "norm", config.norm_eps)
+        self.layers = nnx.List(Block(blueprint / f"layers.{i}", i) for i in range(config.num_layers))
+        self.norm = RMSNorm(blueprint / "norm")
         self.lm_head = Embedding(blueprint / "lm_head") if "lm_head.weight" in blueprint else None
 
     def __call__(self, tokens: Int[ArrayLike, "batch length"]) -> Float32[Array, "batch length vocab"]:
@@ -80,7 +80,7 @@ def forward(model: MiniMax, batch: Batch, caches: Caches) -> tuple[Hidden, Cache
             updated.append(cache)
         return model.norm(x), caches and tuple(updated)
 
-    cache_specs = None if caches is None else tuple(partition(CACHE_AXES[mixer]) for mixer in config.mixers)
+    cache_specs = None if caches is None else tuple(CACHE_SPECS[mixer] for mixer in config.mixers)
     return model._per_device(local, (REPLICATED, cache_specs), (REPLICATED, cache_specs))(batch, caches)
 
 

@@ -13,12 +13,17 @@ from jax.typing import DTypeLike
 
 from convert.config import ModelConfig
 from convert.tensors import TensorSpec
-from minimax_jax.sharding import Axes, sharding
+from minimax_jax.errors import InputError
+from minimax_jax.sharding import Axes, sharding, ways
 from pallas_kernels.dispatch import Choice
 
 
 class Frozen(nnx.Variable):
     """A weight that gradients do not train: quantised values, their scales, and the router's bias."""
+
+
+class Scales(Frozen):
+    """Block scales, in which each stored scale is repeated `repeats` times along the rows and the columns."""
 
 
 @dataclass(frozen=True)
@@ -42,19 +47,28 @@ class Blueprint:
         return self.tensors[self.prefix + name]
 
     def declare(self, name: str, axes: Axes, dtype: DTypeLike, kind: type[nnx.Variable] = nnx.Param) -> nnx.Variable:
-        return self._variable(kind, self[name].shape, dtype, axes)
+        shape = self[name].shape
+        for size, axis in zip(shape, axes, strict=True):
+            if axis and size % (parts := ways(self.mesh, axis)):
+                raise InputError(
+                    f"{self.prefix}{name} is stored as {list(shape)}, which does not split {parts} ways. "
+                    "Choose another tensor_parallel_size or expert_parallel_size."
+                )
+        return kind(self._describe(shape, dtype, axes), axes=axes)
 
-    def declare_scales(self, weight: str, axes: Axes) -> nnx.Variable:
-        """The scales of a quantised weight, with blocks made finer wherever a device's slice would cut one."""
-        assert self.config.weight_block is not None
-        shape = self[weight].shape
+    def declare_scales(self, values: nnx.Variable, block: tuple[int, int] | None, dtype: DTypeLike) -> Scales:
+        """The scales of quantised values, with blocks made finer wherever a device's slice would cut one."""
+        assert block is not None
+        shape, axes = values.shape, values.axes
         local = sharding(self.mesh, axes).shard_shape(shape)
-        blocks = (*(1 for _ in shape[:-2]), *self.config.weight_block)
-        counts = tuple(size // math.gcd(block, part) for size, block, part in zip(shape, blocks, local, strict=True))
-        return self._variable(Frozen, counts, jnp.float32, axes)
+        fine = tuple(map(math.gcd, block, local[-2:]))
+        counts = (*shape[:-2], shape[-2] // fine[0], shape[-1] // fine[1])
+        return Scales(
+            self._describe(counts, dtype, axes), axes=axes, repeats=(block[0] // fine[0], block[1] // fine[1])
+        )
 
-    def _variable(self, kind: type[nnx.Variable], shape: tuple[int, ...], dtype: DTypeLike, axes: Axes) -> nnx.Variable:
-        return kind(jax.ShapeDtypeStruct(shape, dtype, sharding=sharding(self.mesh, axes)), axes=axes)
+    def _describe(self, shape: tuple[int, ...], dtype: DTypeLike, axes: Axes) -> jax.ShapeDtypeStruct:
+        return jax.ShapeDtypeStruct(shape, dtype, sharding=sharding(self.mesh, axes))
 
 
 def named_weights(module: nnx.Module) -> dict[str, Any]:

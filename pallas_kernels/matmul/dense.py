@@ -1,5 +1,6 @@
 """Products that accumulate in float32 and never round their result."""
 
+from dataclasses import dataclass
 from typing import NamedTuple
 
 import jax
@@ -33,6 +34,20 @@ class MLPWeights(NamedTuple):
     down: Weight
 
 
-def mlp(x: Float[Array, "rows hidden"], weights: MLPWeights) -> Float32[Array, "rows hidden"]:
-    neurons = jax.nn.silu(matmul(x, weights.gate)) * matmul(x, weights.up)
+@dataclass(frozen=True)
+class SwiGLU:
+    """With its defaults, `silu(gate) * up`."""
+
+    alpha: float = 1.0
+    limit: float | None = None
+    offset: float = 0.0
+
+    def __call__(self, gate: Float32[Array, "*shape"], up: Float32[Array, "*shape"]) -> Float32[Array, "*shape"]:
+        if self.limit is not None:
+            gate, up = jnp.minimum(gate, self.limit), jnp.clip(up, -self.limit, self.limit)
+        return (up + self.offset) * gate * jax.nn.sigmoid(self.alpha * gate)
+
+
+def mlp(x: Float[Array, "rows hidden"], weights: MLPWeights, activation: SwiGLU) -> Float32[Array, "rows hidden"]:
+    neurons = activation(matmul(x, weights.gate), matmul(x, weights.up))
     return matmul(neurons.astype(x.dtype), weights.down)

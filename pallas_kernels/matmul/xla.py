@@ -14,7 +14,8 @@ from jax import lax
 from jaxtyping import Array, Float, Float32, Int
 
 from pallas_kernels.compat import pin_to_loop
-from pallas_kernels.matmul.dense import MLPWeights, mlp
+from pallas_kernels.matmul.dense import MLPWeights, SwiGLU, mlp
+from pallas_kernels.matmul.quantized import QuantizedWeight
 
 Carry = TypeVar("Carry")
 
@@ -35,24 +36,21 @@ def tile_size(tokens: int, chosen: int, experts: int) -> int:
     return min(tokens, next((size for size in (4, 8, 16, 32, 64) if size * experts >= 2 * tokens * chosen), 128))
 
 
-@functools.partial(jax.custom_vjp, nondiff_argnums=(4,))
+@functools.partial(jax.custom_vjp, nondiff_argnums=(4, 5))
 def routed_mlp(
     x: Float[Array, "tokens hidden"],
     experts: Int[Array, "tokens chosen"],
     shares: Float32[Array, "tokens chosen"],
     weights: MLPWeights,
     size: int,
+    activation: SwiGLU,
 ) -> Float32[Array, "tokens hidden"]:
     """Each token's chosen experts' outputs, summed by their shares. A choice outside the stack is skipped."""
 
     def add(out: Array, tile: _Tile) -> Array:
-        return out.at[tile.tokens].add(_weighted(tile.x, tile.shares, tile.weights), mode="drop")
+        return out.at[tile.tokens].add(tile.shares[:, None] * mlp(tile.x, tile.weights, activation), mode="drop")
 
     return _fold_tiles(add, jnp.zeros(x.shape, jnp.float32), x, experts, shares, weights, size)
-
-
-def _weighted(x: Float[Array, "size hidden"], shares: Float32[Array, " size"], weights: MLPWeights) -> Array:
-    return shares[:, None] * mlp(x, weights)
 
 
 def _fold_tiles(
@@ -91,26 +89,30 @@ def _fold_tiles(
     return lax.while_loop(lambda state: state[0] < total, step, (jnp.int32(0), start))[1]
 
 
-def _forward(x: Array, experts: Array, shares: Array, weights: MLPWeights, size: int) -> tuple[Array, tuple]:
-    return routed_mlp(x, experts, shares, weights, size), (x, experts, shares, weights)
+def _forward(
+    x: Array, experts: Array, shares: Array, weights: MLPWeights, size: int, activation: SwiGLU
+) -> tuple[Array, tuple]:
+    return routed_mlp(x, experts, shares, weights, size, activation), (x, experts, shares, weights)
 
 
-def _backward(size: int, saved: tuple, d_out: Array) -> tuple[Array, None, Array, MLPWeights]:
+def _backward(size: int, activation: SwiGLU, saved: tuple, d_out: Array) -> tuple[Array, None, Array, MLPWeights]:
     """JAX cannot reverse a loop whose length is only known at run time, so this walks the tiles again."""
     x, experts, shares, weights = saved
 
-    def add(totals: tuple[Array, Array, MLPWeights], tile: _Tile) -> tuple[Array, Array, MLPWeights]:
-        _, pull_back = jax.vjp(_weighted, tile.x, tile.shares, tile.weights)
-        parts = pull_back(d_out.at[tile.tokens].get(mode="fill", fill_value=0))
-        places = tile.tokens, tile.choices, jax.tree.map(lambda _: tile.expert, weights)
-        return jax.tree.map(
-            lambda total, at, part: total.at[at].add(part.astype(jnp.float32), mode="drop"), totals, places, parts
-        )
+    def trained(weights: MLPWeights) -> MLPWeights:
+        """Quantised weights have no gradient, and so need no room for one."""
+        return MLPWeights._make(None if isinstance(weight, QuantizedWeight) else weight for weight in weights)
 
-    inputs = x, shares.ravel(), weights
-    totals = _fold_tiles(
-        add, jax.tree.map(lambda a: jnp.zeros(a.shape, jnp.float32), inputs), x, experts, shares, weights, size
-    )
+    def add(totals: tuple[Array, Array, MLPWeights], tile: _Tile) -> tuple[Array, Array, MLPWeights]:
+        _, pull_back = jax.vjp(lambda x, s, w: s[:, None] * mlp(x, w, activation), tile.x, tile.shares, tile.weights)
+        d_x, d_shares, d_weights = pull_back(d_out.at[tile.tokens].get(mode="fill", fill_value=0))
+        places = tile.tokens, tile.choices, jax.tree.map(lambda _: tile.expert, totals[2])
+        parts = d_x, d_shares, trained(d_weights)
+        return jax.tree.map(lambda total, at, part: total.at[at].add(part, mode="drop"), totals, places, parts)
+
+    inputs = x, shares.ravel(), trained(weights)
+    zeros = jax.tree.map(lambda like: jnp.zeros(like.shape, jnp.float32), inputs)
+    totals = _fold_tiles(add, zeros, x, experts, shares, weights, size)
     d_x, d_shares, d_weights = jax.tree.map(lambda total, like: total.astype(like.dtype), totals, inputs)
     return d_x, None, d_shares.reshape(experts.shape), d_weights
 

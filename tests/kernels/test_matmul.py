@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from pallas_kernels.matmul import xla
-from pallas_kernels.matmul.dense import MLPWeights, matmul
+from pallas_kernels.matmul.dense import MLPWeights, SwiGLU, matmul
 from pallas_kernels.matmul.quantized import QuantizedWeight
 
 TOKENS, HIDDEN, WIDTH = 37, 8, 12
@@ -37,7 +37,7 @@ def test_routed_experts_match_a_float64_loop(routing, size):
     for stack in weights:
         stack[~np.isin(np.arange(5), chosen)] = np.nan
     np.testing.assert_allclose(
-        jax.jit(xla.routed_mlp, static_argnums=4)(X, chosen, SHARES, weights, size), expected, atol=1e-5
+        jax.jit(xla.routed_mlp, static_argnums=(4, 5))(X, chosen, SHARES, weights, size, SwiGLU()), expected, atol=1e-5
     )
 
 

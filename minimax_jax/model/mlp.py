@@ -1,0 +1,29 @@
+"""The MLP that every token goes through: a dense layer's, or the shared expert."""
+
+from flax import nnx
+from jaxtyping import Array, Float32
+
+from convert.config import ModelConfig
+from minimax_jax.model.linear import Linear
+from minimax_jax.model.weights import Blueprint
+from pallas_kernels.matmul.dense import MLPWeights, SwiGLU, mlp
+
+
+def activation(config: ModelConfig) -> SwiGLU:
+    clamped = config.clamped_swiglu
+    return SwiGLU() if clamped is None else SwiGLU(clamped.alpha, clamped.limit, offset=1.0)
+
+
+class MLP(nnx.Module):
+    """Its width is split over all devices, so each returns a different part of the output and none is counted twice."""
+
+    def __init__(self, blueprint: Blueprint) -> None:
+        self.config = blueprint.config
+        self.dtype = blueprint.dtype
+        self.gate_proj = Linear(blueprint / "gate_proj", ("mlp_width", None))
+        self.up_proj = Linear(blueprint / "up_proj", ("mlp_width", None))
+        self.down_proj = Linear(blueprint / "down_proj", (None, "mlp_width"))
+
+    def __call__(self, h: Float32[Array, "tokens hidden"]) -> Float32[Array, "tokens hidden"]:
+        weights = MLPWeights(self.gate_proj.matrix, self.up_proj.matrix, self.down_proj.matrix)
+        return mlp(h.astype(self.dtype), weights, activation(self.config))

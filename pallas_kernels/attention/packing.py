@@ -1,0 +1,49 @@
+"""Sequences packed along one axis: row r owns `lengths[r]` tokens from `starts[r]` on, after `context[r]` earlier ones.
+
+Starts ascend. Sequences may be empty and may leave gaps.
+"""
+
+from collections.abc import Callable
+
+import jax.numpy as jnp
+from jax import lax
+from jaxtyping import Array, Int
+
+PerRow = Int[Array, " rows"]
+
+
+def locate_tokens(
+    tokens: int, starts: PerRow, lengths: PerRow, context: PerRow
+) -> tuple[Int[Array, " tokens"], Int[Array, " tokens"]]:
+    """Each token's row, and its position in that row's sequence or -1 if it lies in a gap."""
+    index = jnp.arange(tokens)
+    row = jnp.maximum(jnp.sum(starts <= index[:, None], axis=1) - 1, 0)
+    offset = index - starts[row]
+    return row, jnp.where((offset >= 0) & (offset < lengths[row]), context[row] + offset, -1)
+
+
+def map_query_tiles(
+    function: Callable[[Array, Int[Array, " tile"], Int[Array, ""]], Array],
+    q: Array,
+    starts: PerRow,
+    lengths: PerRow,
+    context: PerRow,
+    tile: int,
+    out: Array,
+) -> Array:
+    """Fill `out` with `function(queries, positions, row)` over tiles that each begin inside one sequence.
+
+    A tile may run past its sequence. Those queries get position -1, and their results are discarded.
+    """
+    tokens, tiles = len(q), -(-lengths // tile)
+    tile_ends = jnp.cumsum(tiles)
+
+    def step(index: Array, out: Array) -> Array:
+        row = jnp.sum(tile_ends <= index)
+        offsets = (index - tile_ends[row] + tiles[row]) * tile + jnp.arange(tile)
+        live = offsets < lengths[row]
+        places = jnp.where(live, starts[row] + offsets, tokens)
+        new = function(q.at[places].get(mode="clip"), jnp.where(live, context[row] + offsets, -1), row)
+        return out.at[places].set(new, mode="drop")
+
+    return lax.fori_loop(0, tile_ends[-1], step, out)

@@ -1,0 +1,83 @@
+"""The public functions. Both serve prefill and decode alike, and both expect the new tokens to be in the cache already.
+
+Row r of the tables owns `lengths[r]` tokens from `starts[r]` on, after `context[r]` earlier ones of its sequence.
+"""
+
+import functools
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Float, Float32, Int
+
+from pallas_kernels.attention.packing import PerRow
+from pallas_kernels.attention.pages import PAGE_SIZE, KVPages, check_pages
+from pallas_kernels.sparse import xla
+
+
+@functools.partial(jax.jit, static_argnames=("block_size", "top_blocks", "init_blocks", "local_blocks"))
+def select_blocks(
+    index_q: Float[Array, "tokens kv_heads index_dim"],
+    cache: KVPages,
+    page_table: Int[Array, "rows pages"],
+    starts: PerRow,
+    lengths: PerRow,
+    context: PerRow,
+    *,
+    block_size: int = 128,
+    top_blocks: int = 16,
+    init_blocks: int = 0,
+    local_blocks: int = 1,
+) -> Int[Array, "tokens kv_heads top_blocks"]:
+    """The blocks of its own sequence that each token's KV groups choose, in rising order and padded with -1.
+
+    A block's score is the best product of the index query with an index key in it that is not in the future. The first
+    `init_blocks` and the last `local_blocks` are always among those chosen, and ties go to the earlier block.
+    """
+    _check(cache, page_table, (starts, lengths, context), block_size)
+    if cache.index_keys is None:
+        raise ValueError("the cache has no index keys; make it with empty_pages(..., index_dim=...)")
+    if index_q.ndim != 3 or index_q.shape[2] != cache.index_keys.shape[3]:
+        raise ValueError(f"index_q must be [tokens, kv_heads, {cache.index_keys.shape[3]}], got {index_q.shape}")
+    if init_blocks < 0 or local_blocks < 1 or init_blocks + local_blocks > top_blocks:
+        raise ValueError(
+            f"top_blocks ({top_blocks}) must cover init_blocks ({init_blocks}) and local_blocks ({local_blocks}), "
+            "which must be at least 0 and 1"
+        )
+    rule = xla.Rule(block_size, top_blocks, init_blocks, local_blocks)
+    return xla.select_blocks(index_q, cache.index_keys, page_table, starts, lengths, context, rule)
+
+
+@functools.partial(jax.jit, static_argnames="block_size")
+def sparse_attention(
+    q: Float[Array, "tokens heads dim"],
+    cache: KVPages,
+    blocks: Int[Array, "tokens kv_heads chosen"],
+    page_table: Int[Array, "rows pages"],
+    starts: PerRow,
+    lengths: PerRow,
+    context: PerRow,
+    *,
+    block_size: int = 128,
+) -> Float32[Array, "tokens heads dim"]:
+    """Attend causally from each token to its KV group's `blocks`, which must be distinct. Negative entries are skipped.
+
+    Tokens in gaps, and tokens with nothing to see, get zeros.
+    """
+    _check(cache, page_table, (starts, lengths, context), block_size)
+    _, kv_heads, _, dim = cache.keys.shape
+    if q.ndim != 3 or q.shape[1] % kv_heads or q.shape[2] != dim:
+        raise ValueError(f"q must be [tokens, a multiple of {kv_heads} heads, {dim}], got {q.shape}")
+    if blocks.ndim != 3 or blocks.shape[:2] != (len(q), kv_heads) or not jnp.issubdtype(blocks.dtype, jnp.integer):
+        raise ValueError(f"blocks must be integers [{len(q)}, {kv_heads}, chosen], got {blocks.dtype} {blocks.shape}")
+    return xla.sparse_attention(q, cache, blocks, page_table, starts, lengths, context, block_size)
+
+
+def _check(cache: KVPages, page_table: Array, tables: tuple[Array, ...], block_size: int) -> None:
+    check_pages(cache)
+    if block_size < 1 or PAGE_SIZE % block_size:
+        raise ValueError(f"block_size must divide the page size of {PAGE_SIZE}, got {block_size}")
+    if page_table.ndim != 2 or any(table.shape != page_table.shape[:1] for table in tables):
+        raise ValueError(
+            "page_table must be [rows, pages], and starts, lengths and context [rows], "
+            f"got {page_table.shape} and {[table.shape for table in tables]}"
+        )
