@@ -16,7 +16,11 @@ def read(folder, edit=None):
     tensors = tiny.make_tensors(config)
     if edit:
         edit(tensors)
-    weights = {name: tensor.astype(np.float64) for name, tensor in tensors.items()}
+    weights = {name.removeprefix("language_model."): tensor.astype(np.float64) for name, tensor in tensors.items()}
+    if "text_config" in config:
+        assert "quantization_config" not in config, "only transformers is a reference for M3's weight formats"
+        config = config["text_config"] | {"attn_type_list": [1] * config["text_config"]["num_hidden_layers"]}
+        weights |= {name: 1 + weight for name, weight in weights.items() if name.endswith("norm.weight")}
     for name in [name for name in weights if name.endswith("_scale_inv")]:
         weight = weights[name.removesuffix("_scale_inv")]
         weight *= np.kron(weights.pop(name), np.ones((128, 128)))[: weight.shape[0], : weight.shape[1]]
@@ -75,8 +79,8 @@ def _softmax(config, w, h):
 
     def project(name):
         x = h @ w[f"self_attn.{name}_proj.weight"].T
-        if f"self_attn.{name}_norm.weight" in w:
-            x = _norm(x, w[f"self_attn.{name}_norm.weight"], config["rms_norm_eps"])
+        if (weight := w.get(f"self_attn.{name}_norm.weight")) is not None:
+            x = _norm(x.reshape(len(h), -1, len(weight)), weight, config["rms_norm_eps"])
         x = x.reshape(len(h), -1, dim)
         if name != "v":
             turn = np.exp(1j * np.arange(len(h))[:, None, None] * config["rope_theta"] ** (-np.arange(half) / half))
@@ -86,19 +90,42 @@ def _softmax(config, w, h):
 
     q, k, v = map(project, "qkv")
     weights = np.tril(np.exp(np.einsum("qhd,khd->hqk", q, k) / np.sqrt(dim)))
+    if "self_attn.index_q_proj.weight" in w:
+        scores = np.einsum("qhd,khd->hqk", project("index_q"), project("index_k"))
+        for head, query in np.ndindex(heads, len(h)):
+            weights[head, query, : query + 1] *= _chosen(
+                config["sparse_attention_config"], scores[head, query, : query + 1]
+            )
     out = np.einsum("hqk,khd->qhd", weights / weights.sum(-1, keepdims=True), v)
     return out.reshape(len(h), -1) @ w["self_attn.o_proj.weight"].T
 
 
+def _chosen(sparse, scores):
+    """Which of its positions so far a query sees, given their index scores."""
+    block = np.arange(len(scores)) // sparse["sparse_block_size"]
+    best = np.array([scores[block == each].max() for each in range(block[-1] + 1)])
+    best[: sparse["sparse_init_block"]] = best[-sparse["sparse_local_block"] :] = np.inf
+    return np.isin(block, np.argsort(-best)[: sparse["sparse_topk_blocks"]])
+
+
+def _mlp(config, w, x, prefix, names=("gate_proj", "up_proj", "down_proj")):
+    gate, up, down = (w[f"{prefix}.{name}.weight"] for name in names)
+    g, u = x @ gate.T, x @ up.T
+    if limit := config.get("swiglu_limit"):
+        g, u = np.minimum(g, limit), np.clip(u, -limit, limit) + 1
+    return (u * g * _sigmoid(config.get("swiglu_alpha", 1) * g)) @ down.T
+
+
 def _moe(config, w, h):
-    out = np.zeros_like(h)
+    if "mlp.up_proj.weight" in w:
+        return _mlp(config, w, h, "mlp")
+    out = _mlp(config, w, h, "block_sparse_moe.shared_experts") if config.get("n_shared_experts") else np.zeros_like(h)
     for token, x in enumerate(h):
         scores = w["block_sparse_moe.gate.weight"] @ x
         scores = _sigmoid(scores) if config.get("scoring_func") == "sigmoid" else np.exp(scores)
-        chosen = np.argsort(-scores - w.get("block_sparse_moe.e_score_correction_bias", 0))[
-            : config["num_experts_per_tok"]
-        ]
+        ranked = np.argsort(-scores - w.get("block_sparse_moe.e_score_correction_bias", 0))
+        chosen = ranked[: config["num_experts_per_tok"]]
         for expert in chosen:
-            w1, w2, w3 = (w[f"block_sparse_moe.experts.{expert}.w{n}.weight"] for n in (1, 2, 3))
-            out[token] += scores[expert] / scores[chosen].sum() * (w2 @ (w1 @ x * _sigmoid(w1 @ x) * (w3 @ x)))
+            share = config.get("routed_scaling_factor", 1) * scores[expert] / scores[chosen].sum()
+            out[token] += share * _mlp(config, w, x, f"block_sparse_moe.experts.{expert}", ("w1", "w3", "w2"))
     return out

@@ -1,6 +1,10 @@
 """The demo, on the real SmolLM2 weights."""
 
+from pydoc_data.topics import topics
+
+import numpy as np
 import pytest
+from scipy.special import log_softmax
 
 from minimax_jax import SamplingParams
 from minimax_jax.cli.demo import SOURCE
@@ -36,3 +40,19 @@ def test_its_float32_tokens_on_three_devices_are_the_original_models(demo):
         expected = original.generate(**prompt, max_new_tokens=40, do_sample=False)[0].tolist()
         (result,) = llm.chat(messages, SamplingParams(temperature=0, max_tokens=40))
         assert result.prompt_token_ids + result.outputs[0].token_ids == expected
+
+
+def test_an_e4m3_cache_barely_changes_its_predictions_on_real_text(demo, record_property):
+    """The text is the Python manual's, which comes with the interpreter."""
+    exact, narrow = (
+        small_llm(
+            demo[0] / "orbax", kv_cache_dtype=dtype, max_model_len=1000, max_num_seqs=1, max_num_batched_tokens=250
+        )
+        for dtype in ("float32", "fp8_e4m3fn")
+    )
+    tokens = exact.get_tokenizer().encode(" ".join(topics["execmodel"].split()))[:1000]
+    assert len(tokens) == 1000
+    p, q = (log_softmax(llm.logits(tokens), axis=-1) for llm in (exact, narrow))
+    divergence = float(np.mean(np.sum(np.exp(p) * (p - q), axis=-1)))
+    record_property("mean KL", divergence)
+    assert 1e-4 < divergence < 0.01

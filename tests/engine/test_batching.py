@@ -109,9 +109,9 @@ def test_a_warm_engine_compiles_nothing(checkpoint):
     assert not running
 
 
-@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16", "fp8"])
 def test_a_step_copies_no_cache_and_embeds_no_weights(checkpoint, dtype):
-    runner = small_llm(checkpoint("hybrid"), dtype=dtype, max_model_len=16384, max_num_seqs=64)._engine.runner
+    runner = small_llm(checkpoint("hybrid"), kv_cache_dtype=dtype, max_model_len=16384, max_num_seqs=64)._engine.runner
     weights, bucket = runner.programs.weights, runner.buckets[0]
     lowered = runner.programs.step.lower(weights, runner.state, pack([], bucket, runner.table_width), decode=True)
     memory = lowered.compile().memory_analysis()

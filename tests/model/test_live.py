@@ -9,7 +9,7 @@ from tests.support import greedy, small_llm
 pytestmark = pytest.mark.live
 
 
-@pytest.mark.parametrize("name", ["hybrid", "hybrid-hf", "dense", "m2", "m2-fp8"])
+@pytest.mark.parametrize("name", ["hybrid", "hybrid-hf", "dense", "m2", "m2-fp8", "m3-mxfp8", "m3-nvfp4"])
 def test_logits_and_greedy_tokens_match(tmp_path, name):
     from tests import transformers_reference
 

@@ -9,7 +9,7 @@ from tests import numpy_model, tiny
 from tests.support import relative_errors, small_llm
 
 
-@pytest.mark.parametrize("name", ["hybrid", "dense", "m2", "m2-fp8"])
+@pytest.mark.parametrize("name", ["hybrid", "dense", "m2", "m2-fp8", "m3"])
 def test_the_float64_reference_agrees_with_transformers(checkpoint, name):
     tokens, expected = tiny.reference(name)
     np.testing.assert_allclose(
@@ -17,7 +17,7 @@ def test_the_float64_reference_agrees_with_transformers(checkpoint, name):
     )
 
 
-@pytest.mark.parametrize("name", ["hybrid", "hybrid-hf", "dense", "m2", "m2-fp8"])
+@pytest.mark.parametrize("name", ["hybrid", "hybrid-hf", "dense", "m2", "m2-fp8", "m3-mxfp8", "m3-nvfp4"])
 def test_float32_matches_at_every_chunk_size_before_and_after_conversion(checkpoint, name, tmp_path):
     tokens, expected = tiny.reference(name)
     for folder in (checkpoint(name), convert_checkpoint(checkpoint(name), tmp_path / "orbax")):
@@ -28,7 +28,7 @@ def test_float32_matches_at_every_chunk_size_before_and_after_conversion(checkpo
             np.testing.assert_allclose(logits, expected, atol=1e-4, rtol=0)
 
 
-@pytest.mark.parametrize("name", ["hybrid", "m2-fp8"])
+@pytest.mark.parametrize("name", ["hybrid", "m2-fp8", "m3"])
 def test_calling_the_model_matches_for_each_row(checkpoint, name):
     tokens, expected = tiny.reference(name)
     model = minimax_jax.load(checkpoint(name), dtype="float32", tensor_parallel_size=2)
@@ -43,6 +43,7 @@ def test_calling_the_model_matches_for_each_row(checkpoint, name):
         ("hybrid", "bfloat16", "float32", 0.02),
         ("m2-fp8", "bfloat16", "auto", 0.02),
         ("m2", "float32", "bfloat16", 0.01),
+        ("m3-nvfp4", "bfloat16", "auto", 0.03),
     ],
 )
 def test_16_bit_runs_stay_close(checkpoint, name, dtype, kv_cache_dtype, bound):

@@ -7,12 +7,11 @@ from convert import convert_checkpoint
 from tests.shared import shared
 from tests.support import small_llm
 
-MESHES = [(name, devices) for name in ("m1", "text01-hf", "m2-fp8") for devices in (1, 2, 4, 8)]
-MESHES.remove(("m2-fp8", 8))  # It has four heads.
+HEADS = {"m1": 8, "text01-hf": 8, "m2-fp8": 4, "m3": 8, "m3-mxfp8": 8, "m3.1-nvfp4": 8, "m3-mxfp8-head128": 4}
+MESHES = [(name, devices) for name, heads in HEADS.items() for devices in (1, 2, 4, 8) if devices <= heads]
 
 
-# The two hybrid samples compile to the same programs, which one worker can reuse.
-@pytest.mark.xdist_group("samples")
+@pytest.mark.slow
 @pytest.mark.parametrize(("name", "devices"), [*MESHES, ("text01-head128", 2), ("m2-fp8-head128", 2)])
 def test_float32_logits_directly_and_after_conversion(name, devices, tmp_path, record_property):
     folder = shared(f"samples/{name}")
@@ -20,7 +19,9 @@ def test_float32_logits_directly_and_after_conversion(name, devices, tmp_path, r
         tokens, expected = values["tokens"], values["logits"]
     errors = []
     for source in (folder, convert_checkpoint(folder, tmp_path / "orbax")):
-        llm = small_llm(source, tensor_parallel_size=devices, max_num_batched_tokens=len(tokens))
+        llm = small_llm(
+            source, tensor_parallel_size=devices, max_model_len=len(tokens), max_num_batched_tokens=len(tokens)
+        )
         errors += [np.abs(llm.logits(tokens, chunk_size) - expected).max() for chunk_size in (None, 37, 1)]
     record_property("largest error", float(np.max(errors)))
     assert np.max(errors) < 1e-4

@@ -23,6 +23,9 @@ from tests.support import small_llm
         # These cut the width of 384, and the heads, inside FP8 blocks that all have different scales.
         ("m2-fp8", 2, 1),
         ("m2-fp8", 8, 4),
+        # A shared expert, an indexer with fewer heads than devices, and cut MXFP8 and NVFP4 blocks.
+        ("m3", 4, 4),
+        ("m3-nvfp4", 8, 2),
     ],
 )
 def test_every_mesh_gives_the_reference_logits(checkpoint, name, devices, expert_ways):
