@@ -45,13 +45,29 @@ def test_kernels_that_cannot_take_the_model_are_refused(checkpoint):
         minimax_jax.load(checkpoint("hybrid"), kernels="pallas")
 
 
-def compile_m1_step(tokens, rows, decode, layers):
+M3 = {
+    "vocab_size": 200064,
+    "hidden_size": 6144,
+    "num_attention_heads": 64,
+    "num_key_value_heads": 4,
+    "head_dim": 128,
+    "rotary_dim": 64,
+    "num_local_experts": 128,
+    "num_experts_per_tok": 4,
+    "intermediate_size": 3072,
+    "shared_intermediate_size": 3072,
+    "dense_intermediate_size": 12288,
+    "sparse_attention_config": {"sparse_index_dim": 128, "sparse_block_size": 128, "sparse_topk_blocks": 16},
+}
+
+
+def compile_step(raw_config, kv_cache_dtype, tokens, rows, decode):
     """The engine's own step, with its cache sized as `LLM` would size it on sixteen H100s."""
-    config = parse_config(tiny.M1 | {"num_hidden_layers": layers, "attn_type_list": tiny.M1["attn_type_list"][:layers]})
+    config = parse_config(raw_config)
     mesh = make_mesh(config, devices=h100.devices("1x2x8"))
     model = describe_model(config, expected_tensors(config), mesh, kernels="pallas")
     limits = Limits(
-        kv_cache_dtype="auto",
+        kv_cache_dtype=kv_cache_dtype,
         max_model_len=131072,
         max_num_seqs=64,
         max_num_batched_tokens=2048,
@@ -81,7 +97,8 @@ def compile_m1_step(tokens, rows, decode, layers):
 @pytest.mark.h100
 @pytest.mark.parametrize(("tokens", "rows", "decode", "layers"), [(64, 64, True, 80), (2048, 64, False, 8)])
 def test_m1_compiles_for_sixteen_h100s(tokens, rows, decode, layers, record_property):
-    found = h100.isolated(compile_m1_step, tokens, rows, decode, layers)
+    config = tiny.M1 | {"num_hidden_layers": layers, "attn_type_list": tiny.M1["attn_type_list"][:layers]}
+    found = h100.isolated(compile_step, config, "auto", tokens, rows, decode)
     record_property("compiled", found)
     assert found["devices"] == 16
     assert found["weights"] < 1.01 * found["all weights"] / 16
@@ -93,3 +110,12 @@ def test_m1_compiles_for_sixteen_h100s(tokens, rows, decode, layers, record_prop
     assert set(found["spilled"]) == {0}
     # Three in a lightning layer, two in a softmax layer, and one each for the embedding and the logits.
     assert found["collectives"] == layers // 8 * (7 * 3 + 2) + 2
+
+
+@pytest.mark.h100
+def test_m3_layers_compile_for_h100s_without_widening_a_cache_or_a_stack_of_experts(record_property):
+    found = h100.isolated(compile_step, tiny.make_config("m3-nvfp4", **M3), "fp8", 64, 64, True)
+    record_property("compiled", found)
+    assert found["aliased"] >= found["state"] > 4 * 2**30
+    assert found["temporaries"] < 2**29
+    assert found["collectives"] == 2 * 2 + 2

@@ -19,6 +19,7 @@ from minimax_jax.loading import describe_model
 from minimax_jax.model.weights import named_weights
 from minimax_jax.sharding import make_mesh
 from minimax_jax.tokenizer import Tokenizer
+from pallas_kernels.attention.pages import number_format
 from tests import numpy_model, tiny
 from tests.shared import shared
 from tests.support import compilations, greedy, random_prompts, relative_errors, small_llm, token_ids
@@ -47,7 +48,7 @@ def test_long_requests_survive_preemption_forks_and_stale_pages(checkpoint, kv_c
     expected = [token_ids(llm.generate(prompt, greedy(30)))[0] for prompt in prompts]
 
     def spoil(x):
-        return jax.device_put(np.full(x.shape, np.nan, x.dtype), x.sharding)
+        return jax.device_put(np.full(x.shape, np.nan, number_format(x)).view(x.dtype), x.sharding)
 
     runner.state = runner.state._replace(caches=jax.tree.map(spoil, runner.state.caches))
     del allocator.free_pages[5:]
