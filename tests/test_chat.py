@@ -84,6 +84,12 @@ def test_messages_that_would_be_lost_or_misread_are_refused(tmp_path, messages, 
         template_of(tmp_path, tiny.CHAT_TEMPLATE).render(messages, tools)
 
 
+def test_a_message_that_the_template_drops_is_refused(tmp_path):
+    template = template_of(tmp_path, "{% for m in messages if m.role == 'user' %}{{ m.content }}{% endfor %}")
+    with pytest.raises(InputError, match="drops message 0, a system message"):
+        template.render(ROUND_TRIP[:2])
+
+
 def test_a_missing_template_or_a_damaged_tokenizer_is_named(tmp_path):
     tiny.write_tokenizer(tmp_path)
     (tmp_path / "chat_template.jinja").unlink()

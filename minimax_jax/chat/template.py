@@ -11,7 +11,9 @@ from minimax_jax.errors import InputError
 from minimax_jax.tokenizer import Tokenizer
 
 Message = Mapping[str, Any]
-ROLES = ("system", "user", "assistant", "tool")
+# Templates may rewrite the other roles' text, but copy these as they are.
+VERBATIM_ROLES = ("root", "system", "developer", "user")
+ROLES = (*VERBATIM_ROLES, "assistant", "tool")
 PROBE = "probe-7f3a"
 
 
@@ -39,6 +41,12 @@ class ChatTemplate:
                 raise InputError("This model's chat template has no place for tools. Leave them out.")
         except (jinja2.TemplateError, TypeError) as error:
             raise InputError(f"The chat template refused these messages: {error}") from error
+        for index, message in enumerate(messages):
+            if message["role"] in VERBATIM_ROLES and _text(index, message).strip() not in prompt:
+                raise InputError(
+                    f"This model's chat template drops message {index}, a {message['role']} message. "
+                    "Move its text into a user message, or into a system message at the start."
+                )
         return prompt
 
     def _apply(self, messages: list[dict[str, Any]], tools: Any = None, **variables: Any) -> str:
