@@ -1,0 +1,1 @@
+"""`make gpu-check`: check every kernel and every family on the GPU at hand, then time the kernels."""

@@ -1,0 +1,17 @@
+"""The cases, in a module for each op. Each module has three lists.
+
+tiny       small enough for the interpreter, and together they launch every kernel in every format
+released   the released models' sizes on one GPU, which are timed
+shards     a GPU's share of those among eight, which with them are compiled for an H100 by the tests
+"""
+
+import importlib
+from typing import Literal
+
+from benchmarks.gpu_check.case import Case
+
+OPS = ("lightning", "attention", "sparse", "matmul")
+
+
+def cases(op: str, sizes: Literal["tiny", "released", "shards"]) -> list[Case]:
+    return getattr(importlib.import_module(f"{__name__}.{op}"), sizes)()

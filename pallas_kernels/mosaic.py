@@ -1,0 +1,34 @@
+"""Small pieces that the Hopper kernels share. Mosaic GPU is slow to import, so only they import this."""
+
+from typing import Any, TypeAlias
+
+import jax.numpy as jnp
+from jax import lax
+from jax.experimental import pallas as pl
+from jax.experimental.pallas import mosaic_gpu as plgpu
+from jaxtyping import Array, Float, Float32, Int32
+
+# JAX has no public type for a kernel's references and their views.
+Ref: TypeAlias = Any
+
+WGMMA = plgpu.Layout.WGMMA
+
+
+def zeros(shape: tuple[int, ...]) -> Float32[Array, "M N"]:
+    return plgpu.layout_cast(jnp.zeros(shape, jnp.float32), WGMMA)
+
+
+def iota(shape: tuple[int, ...], axis: int) -> Int32[Array, "M N"]:
+    # Broadcast from a vector, which takes half the registers of a two-dimensional iota.
+    vector = plgpu.broadcasted_iota(jnp.int32, (shape[axis],), 0, layout=WGMMA.reduce(1 - axis))
+    return lax.broadcast_in_dim(vector, shape, (axis,))
+
+
+def product(a: Float[Ref, "M K"], b: Float[Ref, "K N"]) -> Float32[Array, "M N"]:
+    """Reading the accumulator waits for the wgmma, so both operands are free again when this returns."""
+
+    def multiply(accumulator: Ref) -> Float32[Array, "M N"]:
+        plgpu.wgmma(accumulator, a, b)
+        return accumulator[...]
+
+    return pl.run_scoped(multiply, plgpu.ACC((a.shape[0], b.shape[1]), jnp.float32))
