@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import ml_dtypes
@@ -25,6 +25,8 @@ GROUP_SCALE = "_scale"
 GLOBAL_SCALE = "_global_scale"
 """One number for a whole NVFP4 matrix, which divides it."""
 
+FP8_BLOCK = (128, 128)
+"""The block that conversion quantises to, which is M2's."""
 MX_BLOCK = (1, 32)
 NVFP4_GROUP = 16
 
@@ -67,6 +69,16 @@ def parse_quantisation(settings: Settings) -> Quantisation:
     nvfp4 = "moe_quant_algo" in settings
     settings.only("group_size", NVFP4_GROUP if nvfp4 else MX_BLOCK[1])
     return Quantisation(MX_BLOCK, mx_scales=True, nvfp4_experts=nvfp4)
+
+
+def as_fp8(config: ModelConfig) -> ModelConfig:
+    """The config of this model once conversion has quantised it to FP8 blocks."""
+    if config.weight_block is not None:
+        raise CheckpointError(
+            f"The checkpoint is already quantised: config.json names {'MXFP8' if config.mx_scales else 'FP8 blocks'} "
+            "in its quantization_config. Leave out the quantize option, or start from a copy in bfloat16."
+        )
+    return replace(config, weight_block=FP8_BLOCK)
 
 
 def fp8_parts(config: ModelConfig, name: str, shape: tuple[int, ...]) -> Mapping[str, Part]:
