@@ -1,0 +1,91 @@
+"""The public attention ops: their contract, the checks of their arguments, and the choice of implementation."""
+
+import functools
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Float, Float32, Int
+
+from pallas_kernels.attention.packing import PerRow
+from pallas_kernels.attention.pages import PAGE_SIZE, WIDE_FORMATS, KVPages, check_pages
+from pallas_kernels.attention.selection import implementation, select_kernels
+from pallas_kernels.dispatch import Choice, Kernels
+
+
+def paged_prefill(
+    q: Float[Array, "tokens heads dim"],
+    cache: KVPages,
+    page_table: Int[Array, "rows pages"],
+    starts: PerRow,
+    lengths: PerRow,
+    context: PerRow,
+    *,
+    kernels: Kernels = "auto",
+) -> Float32[Array, "tokens heads dim"]:
+    """Attend causally from packed sequences whose keys and values are already in their pages.
+
+    Row r owns `lengths[r]` tokens from `starts[r]` on, which follow `context[r]` earlier tokens of its sequence. Starts
+    ascend. Sequences may be empty and may leave gaps, whose output is zero. Nothing in a gap, an unwritten position or
+    an unused entry of the table reaches a result, not even NaN.
+
+    Tables are traced, so their values cannot be refused: tokens past the end of q or of the table are left out, and a
+    page outside the cache counts as the nearest one inside.
+    """
+    _check(q, cache, page_table, starts=starts, lengths=lengths, context=context)
+    choice = select_kernels("prefill", kernels, q, cache)
+    return _prefill(q, cache, page_table, starts, lengths, context, choice)
+
+
+def paged_decode(
+    q: Float[Array, "rows heads dim"],
+    cache: KVPages,
+    page_table: Int[Array, "rows pages"],
+    ends: PerRow,
+    *,
+    kernels: Kernels = "auto",
+) -> Float32[Array, "rows heads dim"]:
+    """Attend from each row's newest token to the first `ends[row]` positions of its pages. A row with none gets zeros.
+
+    Unused memory and values out of range are treated as in `paged_prefill`.
+    """
+    _check(q, cache, page_table, ends=ends)
+    if len(q) != len(page_table):
+        raise ValueError(f"q must have one token for each of the table's {len(page_table)} rows, got {len(q)}")
+    return _decode(q, cache, page_table, ends, select_kernels("decode", kernels, q, cache))
+
+
+@functools.partial(jax.jit, static_argnames="choice")
+def _prefill(
+    q: Array, cache: KVPages, page_table: Array, starts: Array, lengths: Array, context: Array, choice: Choice
+) -> Array:
+    # The kernels check no bounds, so a wrong table must not be able to send them outside the arrays.
+    page_table, starts, lengths, context = (x.astype(jnp.int32) for x in (page_table, starts, lengths, context))
+    capacity = page_table.shape[1] * PAGE_SIZE
+    starts, context = jnp.clip(starts, 0, len(q)), jnp.clip(context, 0, capacity)
+    lengths = jnp.clip(lengths, 0, jnp.minimum(len(q) - starts, capacity - context))
+    return implementation(choice).paged_prefill(q, cache, page_table, starts, lengths, context)
+
+
+@functools.partial(jax.jit, static_argnames="choice")
+def _decode(q: Array, cache: KVPages, page_table: Array, ends: Array, choice: Choice) -> Array:
+    ends = jnp.clip(ends.astype(jnp.int32), 0, page_table.shape[1] * PAGE_SIZE)
+    return implementation(choice).paged_decode(q, cache, page_table.astype(jnp.int32), ends)
+
+
+def _check(q: Array, cache: KVPages, page_table: Array, **columns: Array) -> None:
+    check_pages(cache)
+    if not cache.keys.size:
+        raise ValueError(f"the cache must not be empty, got pages of shape {cache.keys.shape}")
+    _, kv_heads, _, dim = cache.keys.shape
+    if q.ndim != 3 or not q.size or q.shape[1] % kv_heads or q.shape[2] != dim:
+        raise ValueError(f"q must be a non-empty [tokens, a multiple of {kv_heads} heads, {dim}], got {q.shape}")
+    if q.dtype not in WIDE_FORMATS:
+        raise ValueError(f"q must be float32, bfloat16 or float16, got {q.dtype}")
+    if page_table.ndim != 2 or not page_table.size:
+        raise ValueError(f"page_table must be a non-empty [rows, pages], got {page_table.shape}")
+    for name, column in columns.items():
+        if column.shape != page_table.shape[:1]:
+            raise ValueError(f"{name} must have shape ({len(page_table)},), one for each row, got {column.shape}")
+    for name, table in {"page_table": page_table, **columns}.items():
+        if not jnp.issubdtype(table.dtype, jnp.integer):
+            raise ValueError(f"{name} must hold integers, got {table.dtype}")
