@@ -11,10 +11,11 @@ from jaxtyping import Array, Float, Float32, Int
 
 from pallas_kernels.attention.packing import PerRow
 from pallas_kernels.attention.pages import PAGE_SIZE, KVPages, check_pages
+from pallas_kernels.dispatch import Kernels
 from pallas_kernels.sparse import xla
 
 
-@functools.partial(jax.jit, static_argnames=("block_size", "top_blocks", "init_blocks", "local_blocks"))
+@functools.partial(jax.jit, static_argnames=("block_size", "top_blocks", "init_blocks", "local_blocks", "kernels"))
 def select_blocks(
     index_q: Float[Array, "tokens kv_heads index_dim"],
     cache: KVPages,
@@ -27,6 +28,7 @@ def select_blocks(
     top_blocks: int = 16,
     init_blocks: int = 0,
     local_blocks: int = 1,
+    kernels: Kernels = "auto",
 ) -> Int[Array, "tokens kv_heads top_blocks"]:
     """The blocks of its own sequence that each token's KV groups choose, in rising order and padded with -1.
 
@@ -47,7 +49,7 @@ def select_blocks(
     return xla.select_blocks(index_q, cache.index_keys, page_table, starts, lengths, context, rule)
 
 
-@functools.partial(jax.jit, static_argnames="block_size")
+@functools.partial(jax.jit, static_argnames=("block_size", "kernels"))
 def sparse_attention(
     q: Float[Array, "tokens heads dim"],
     cache: KVPages,
@@ -58,6 +60,7 @@ def sparse_attention(
     context: PerRow,
     *,
     block_size: int = 128,
+    kernels: Kernels = "auto",
 ) -> Float32[Array, "tokens heads dim"]:
     """Attend causally from each token to its KV group's `blocks`, which must be distinct. Negative entries are skipped.
 
