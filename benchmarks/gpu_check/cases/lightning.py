@@ -1,0 +1,89 @@
+"""Lightning attention, which Text-01 and M1 have with 64 heads 128 wide."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.typing import DTypeLike
+
+from benchmarks.gpu_check.case import Case
+from pallas_kernels.lightning import lightning_decode, lightning_prefill
+
+_DIM = 128
+_STATE_BYTES = 4 * _DIM * _DIM
+_TOKEN_BYTES = (3 * 2 + 4) * _DIM  # q, k and v in 16 bits, and the output in float32
+_TOKEN_FLOPS = 2 * 2 * _DIM * _DIM  # outer(k, v) into the state, and q @ state
+
+
+def tiny() -> list[Case]:
+    return [_prefill(1, 300, 1), _prefill(2, 40, 1, jnp.float16), _decode(2, 2), _decode(1, 1, jnp.float16)]
+
+
+def released() -> list[Case]:
+    return [
+        _prefill(1, 8192, 64, target_ms=0.35),
+        _prefill(1, 8192, 64, jnp.float16),
+        _prefill(1, 2048, 64),
+        _prefill(16, 500, 64),
+        _decode(64, 64, target_bandwidth=0.85),
+        _decode(1, 64),
+    ]
+
+
+def shards() -> list[Case]:
+    return [_prefill(1, 8192, 8), _prefill(1, 2048, 8), _decode(64, 8), _decode(64, 8, jnp.float16)]
+
+
+def _prefill(
+    sequences: int, length: int, heads: int, dtype: DTypeLike = jnp.bfloat16, target_ms: float | None = None
+) -> Case:
+    def arguments() -> tuple[jax.Array, ...]:
+        row = jnp.arange(sequences, dtype=jnp.int32)
+        return *_draw(sequences * length, sequences, heads, dtype), row * length, jnp.full_like(row, length), row, row
+
+    return Case(
+        name=f"lightning prefill: {sequences} x {length:,} tokens, {heads} heads, {jnp.dtype(dtype)}",
+        arguments=arguments,
+        function=lightning_prefill,
+        in_place=4,
+        bytes=sequences * heads * (length * _TOKEN_BYTES + 2 * _STATE_BYTES),
+        flops=sequences * heads * length * _TOKEN_FLOPS,
+        peers={"flash-linear-attention": functools.partial(_fla, "chunk_simple_gla")},
+        target_ms=target_ms,
+    )
+
+
+def _decode(rows: int, heads: int, dtype: DTypeLike = jnp.bfloat16, target_bandwidth: float | None = None) -> Case:
+    def arguments() -> tuple[jax.Array, ...]:
+        row = jnp.arange(rows, dtype=jnp.int32)
+        return *_draw(rows, rows, heads, dtype), row, row
+
+    return Case(
+        name=f"lightning decode: batch {rows}, {heads} heads, {jnp.dtype(dtype)}",
+        arguments=arguments,
+        function=lightning_decode,
+        in_place=4,
+        bytes=rows * heads * (_TOKEN_BYTES + 2 * _STATE_BYTES),
+        flops=0,
+        peers={"flash-linear-attention": functools.partial(_fla, "fused_recurrent_simple_gla")},
+        target_bandwidth=target_bandwidth,
+    )
+
+
+def _draw(tokens: int, rows: int, heads: int, dtype: DTypeLike) -> tuple[jax.Array, ...]:
+    """q, k, v, the slopes of the first layer, and the pool."""
+    *keys, pool_key = jax.random.split(jax.random.key(0), 4)
+    q, k, v = (jax.random.normal(key, (tokens, heads, _DIM), dtype) for key in keys)
+    slopes = 2.0 ** (-8 * jnp.arange(1, heads + 1, dtype=jnp.float32) / heads)
+    return q, k, v, slopes, jax.random.normal(pool_key, (rows, heads, _DIM, _DIM), jnp.float32)
+
+
+def _fla(name: str, q: Any, k: Any, v: Any, slopes: Any, pool: Any, *_: Any) -> Callable[[], object]:
+    """The same recurrence over a batch of equal lengths, a pool row each. Its output is 16 bits wide, not 32."""
+    from fla.ops import simple_gla
+
+    q, k, v = (x.unflatten(0, (len(pool), -1)) for x in (q, k, v))
+    op = getattr(simple_gla, name)
+    return functools.partial(op, q, k, v, g_gamma=-slopes, scale=1.0, initial_state=pool, output_final_state=True)
