@@ -1,1 +1,7 @@
 """Matrix products with plain or quantised weights: dense, and grouped by expert."""
+
+from pallas_kernels.matmul.dense import MLPWeights, SwiGLU
+from pallas_kernels.matmul.ops import linear, mlp, routed_mlp
+from pallas_kernels.matmul.quantized import QuantizedWeight
+
+__all__ = ["MLPWeights", "QuantizedWeight", "SwiGLU", "linear", "mlp", "routed_mlp"]

@@ -9,7 +9,7 @@ from jax import lax
 from jaxtyping import Array, Float, Float32
 
 from pallas_kernels.compat import WIDENS_BFLOAT16
-from pallas_kernels.matmul.quantized import Weight, widen
+from pallas_kernels.matmul.quantized import Weight, round_to_fp8, widen
 
 
 def einsum(subscripts: str, a: Array, b: Array) -> Float32[Array, "..."]:
@@ -18,8 +18,11 @@ def einsum(subscripts: str, a: Array, b: Array) -> Float32[Array, "..."]:
     return jnp.einsum(subscripts, a, b, precision=precision, preferred_element_type=jnp.float32)
 
 
-def matmul(x: Float[Array, "rows in"], weight: Weight) -> Float32[Array, "rows out"]:
+def matmul(x: Float[Array, "rows in"], weight: Weight, fp8_activations: bool = False) -> Float32[Array, "rows out"]:
     """`x @ weight.T` in the dtype of `x`, for a weight stored [out, in]."""
+    if fp8_activations:
+        # In float32, because the tensor cores apply both scales after the product and so round neither operand again.
+        return matmul(round_to_fp8(x, weight), weight)
     if WIDENS_BFLOAT16 and x.shape[0] == 1 and x.dtype == jnp.bfloat16:
         # Only a product with a single row widens the weight first.
         return matmul(jnp.pad(x, ((0, 1), (0, 0))), weight)[:1]
@@ -48,6 +51,8 @@ class SwiGLU:
         return (up + self.offset) * gate * jax.nn.sigmoid(self.alpha * gate)
 
 
-def mlp(x: Float[Array, "rows hidden"], weights: MLPWeights, activation: SwiGLU) -> Float32[Array, "rows hidden"]:
-    neurons = activation(matmul(x, weights.gate), matmul(x, weights.up))
-    return matmul(neurons.astype(x.dtype), weights.down)
+def mlp(
+    x: Float[Array, "rows hidden"], weights: MLPWeights, activation: SwiGLU, fp8_activations: bool = False
+) -> Float32[Array, "rows hidden"]:
+    neurons = activation(matmul(x, weights.gate, fp8_activations), matmul(x, weights.up, fp8_activations))
+    return matmul(neurons if fp8_activations else neurons.astype(x.dtype), weights.down, fp8_activations)

@@ -1,11 +1,16 @@
 """Weights that stay quantised in memory and are widened only as they are multiplied."""
 
+import math
 from typing import NamedTuple
 
 import jax.numpy as jnp
 from jax import lax
 from jax.typing import DTypeLike
 from jaxtyping import Array, Float, Float32, Shaped, UInt8
+
+FP8_MAX = 448.0
+# Keeps the scale of an all-zero group from being zero.
+LEAST_PEAK = 1e-20
 
 
 class QuantizedWeight(NamedTuple):
@@ -27,8 +32,41 @@ class QuantizedWeight(NamedTuple):
         *leading, columns = self.values.shape
         return (*leading, 2 * columns if self.values.dtype == jnp.uint8 else columns)
 
+    @property
+    def block(self) -> tuple[int, int]:
+        """The rows and columns that share a scale."""
+        return self.shape[-2] // self.scales.shape[-2], self.shape[-1] // self.scales.shape[-1]
+
 
 Weight = Array | QuantizedWeight
+
+
+def format_of(weight: Weight) -> str:
+    """One of the three names in `QuantizedWeight`, or a plain weight's dtype."""
+    if not isinstance(weight, QuantizedWeight):
+        return weight.dtype.name
+    if weight.values.dtype == jnp.uint8:
+        return "NVFP4"
+    return "MXFP8" if weight.scales.dtype == jnp.float8_e8m0fnu else "FP8 blocks"
+
+
+def quantize_activations(
+    x: Float[Array, "rows in"], group: int
+) -> tuple[Float[Array, "rows in"], Float32[Array, "rows in/group"]]:
+    """FP8 values, with a scale for each row and `group` columns."""
+    groups = x.astype(jnp.float32).reshape(len(x), -1, group)
+    scales = jnp.maximum(jnp.abs(groups).max(-1), LEAST_PEAK) * (1 / FP8_MAX)
+    values = jnp.clip(groups * (1 / scales)[..., None], -FP8_MAX, FP8_MAX)
+    return values.astype(jnp.float8_e4m3fn).reshape(x.shape), scales
+
+
+def round_to_fp8(x: Float[Array, "rows in"], weight: Weight) -> Float32[Array, "rows in"]:
+    """What `x` is worth once quantised for a product with `weight`. Gradients pass through as if it were exact."""
+    assert isinstance(weight, QuantizedWeight)
+    x, group = x.astype(jnp.float32), math.gcd(weight.block[1], 128)
+    # The barrier keeps XLA from cancelling the two casts.
+    values, scales = lax.optimization_barrier(quantize_activations(lax.stop_gradient(x), group))
+    return values.astype(jnp.float32) * scales.repeat(group, axis=1) + (x - lax.stop_gradient(x))
 
 
 def widen(weight: Weight, dtype: DTypeLike) -> Float[Array, "*groups out in"]:

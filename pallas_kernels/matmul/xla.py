@@ -36,7 +36,7 @@ def tile_size(tokens: int, chosen: int, experts: int) -> int:
     return min(tokens, next((size for size in (4, 8, 16, 32, 64) if size * experts >= 2 * tokens * chosen), 128))
 
 
-@functools.partial(jax.custom_vjp, nondiff_argnums=(4, 5))
+@functools.partial(jax.custom_vjp, nondiff_argnums=(4, 5, 6))
 def routed_mlp(
     x: Float[Array, "tokens hidden"],
     experts: Int[Array, "tokens chosen"],
@@ -44,11 +44,13 @@ def routed_mlp(
     weights: MLPWeights,
     size: int,
     activation: SwiGLU,
+    fp8_activations: bool = False,
 ) -> Float32[Array, "tokens hidden"]:
     """Each token's chosen experts' outputs, summed by their shares. A choice outside the stack is skipped."""
 
     def add(out: Array, tile: _Tile) -> Array:
-        return out.at[tile.tokens].add(tile.shares[:, None] * mlp(tile.x, tile.weights, activation), mode="drop")
+        outputs = mlp(tile.x, tile.weights, activation, fp8_activations)
+        return out.at[tile.tokens].add(tile.shares[:, None] * outputs, mode="drop")
 
     return _fold_tiles(add, jnp.zeros(x.shape, jnp.float32), x, experts, shares, weights, size)
 
@@ -90,12 +92,14 @@ def _fold_tiles(
 
 
 def _forward(
-    x: Array, experts: Array, shares: Array, weights: MLPWeights, size: int, activation: SwiGLU
+    x: Array, experts: Array, shares: Array, weights: MLPWeights, size: int, activation: SwiGLU, fp8_activations: bool
 ) -> tuple[Array, tuple]:
-    return routed_mlp(x, experts, shares, weights, size, activation), (x, experts, shares, weights)
+    return routed_mlp(x, experts, shares, weights, size, activation, fp8_activations), (x, experts, shares, weights)
 
 
-def _backward(size: int, activation: SwiGLU, saved: tuple, d_out: Array) -> tuple[Array, None, Array, MLPWeights]:
+def _backward(
+    size: int, activation: SwiGLU, fp8_activations: bool, saved: tuple, d_out: Array
+) -> tuple[Array, None, Array, MLPWeights]:
     """JAX cannot reverse a loop whose length is only known at run time, so this walks the tiles again."""
     x, experts, shares, weights = saved
 
@@ -103,8 +107,11 @@ def _backward(size: int, activation: SwiGLU, saved: tuple, d_out: Array) -> tupl
         """Quantised weights have no gradient, and so need no room for one."""
         return MLPWeights._make(None if isinstance(weight, QuantizedWeight) else weight for weight in weights)
 
+    def part(x: Array, shares: Array, weights: MLPWeights) -> Array:
+        return shares[:, None] * mlp(x, weights, activation, fp8_activations)
+
     def add(totals: tuple[Array, Array, MLPWeights], tile: _Tile) -> tuple[Array, Array, MLPWeights]:
-        _, pull_back = jax.vjp(lambda x, s, w: s[:, None] * mlp(x, w, activation), tile.x, tile.shares, tile.weights)
+        _, pull_back = jax.vjp(part, tile.x, tile.shares, tile.weights)
         d_x, d_shares, d_weights = pull_back(d_out.at[tile.tokens].get(mode="fill", fill_value=0))
         places = tile.tokens, tile.choices, jax.tree.map(lambda _: tile.expert, totals[2])
         parts = d_x, d_shares, trained(d_weights)
