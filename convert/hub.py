@@ -8,7 +8,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 from convert.errors import CheckpointError, first_few
-from convert.huggingface import COMPANION_FILES, CONFIG_FILE
+from convert.huggingface import COMPANION_FILES, CONFIG_FILE, read_raw_config
 from convert.shards import INDEX_FILE, SINGLE_FILE, read_weight_map
 
 _HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*", re.ASCII)
@@ -22,6 +22,25 @@ def locate(source: str | os.PathLike[str], check: Callable[[Path], object]) -> P
 
     A download calls `check` once its folder has the config and the index, so that it can be refused before the weights.
     """
+    return _local_folder(source) or _download(os.fspath(source), check)
+
+
+def locate_settings(source: str | os.PathLike[str]) -> Path:
+    """As `locate`, but a download stops at the config, the tokenizer and the other small files."""
+    if folder := _local_folder(source):
+        return folder
+    repo = os.fspath(source)
+    try:
+        offered = _list_files(repo)
+    except _Unreachable as outage:
+        return _from_cache(repo, read_raw_config, outage, needs=lambda folder: [])
+    if CONFIG_FILE not in offered:
+        raise _lacks(repo, [CONFIG_FILE])
+    return _fetch(repo, [CONFIG_FILE, *COMPANION_FILES])
+
+
+def _local_folder(source: str | os.PathLike[str]) -> Path | None:
+    """The folder that `source` names, or None if it is a Hub id."""
     if not os.fspath(source):
         raise CheckpointError("The checkpoint's name is empty. Give a folder or a Hub id (owner/name).")
     path = Path(os.path.expanduser(source))
@@ -31,7 +50,7 @@ def locate(source: str | os.PathLike[str], check: Callable[[Path], object]) -> P
         raise CheckpointError(f"{path} is a file. Give the checkpoint's folder, the one that holds {CONFIG_FILE}.")
     if not isinstance(source, str) or not _HUB_ID.fullmatch(source):
         raise CheckpointError(f"There is no folder {path}. Give a checkpoint's folder or a Hub id (owner/name).")
-    return _download(source, check)
+    return None
 
 
 class _Unreachable(Exception):
@@ -42,7 +61,7 @@ def _download(repo: str, check: Callable[[Path], object]) -> Path:
     try:
         offered = _list_files(repo)
     except _Unreachable as outage:
-        return _from_cache(repo, check, outage)
+        return _from_cache(repo, check, outage, needs=_shards)
 
     if CONFIG_FILE not in offered:
         raise _lacks(repo, [CONFIG_FILE])
@@ -55,13 +74,15 @@ def _download(repo: str, check: Callable[[Path], object]) -> Path:
     return _fetch(repo, [*COMPANION_FILES, *shards], revision=folder.name)
 
 
-def _from_cache(repo: str, check: Callable[[Path], object], outage: _Unreachable) -> Path:
+def _from_cache(
+    repo: str, check: Callable[[Path], object], outage: _Unreachable, needs: Callable[[Path], list[str]]
+) -> Path:
     import huggingface_hub
 
     try:
         files = [CONFIG_FILE, INDEX_FILE, *COMPANION_FILES]
         folder = Path(huggingface_hub.snapshot_download(repo, allow_patterns=files, local_files_only=True))
-        whole = all((folder / file).exists() for file in [CONFIG_FILE, *_shards(folder)])
+        whole = all((folder / file).exists() for file in [CONFIG_FILE, *needs(folder)])
     except OSError:
         whole = False
     if not whole:

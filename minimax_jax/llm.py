@@ -15,12 +15,12 @@ from minimax_jax.engine.requests import Prompt, Requests
 from minimax_jax.engine.sizing import Capacity, Limits, fit, log_capacity, usable_memory
 from minimax_jax.engine.stream import TextStream
 from minimax_jax.errors import InputError, check_integer
-from minimax_jax.loading import fill_model, open_model
+from minimax_jax.filling import fill_model
+from minimax_jax.loading import LoadFormat, LoadOptions, choose_kernels, find_tokenizer, open_model
 from minimax_jax.model.stack import MiniMax
 from minimax_jax.outputs import RequestOutput
 from minimax_jax.params import SamplingParams
 from minimax_jax.runtime import enable_compilation_cache, request_memory_pool
-from minimax_jax.tokenizer import Tokenizer
 from pallas_kernels.dispatch import Kernels
 
 Params = SamplingParams | Sequence[SamplingParams] | None
@@ -42,6 +42,8 @@ class LLM:
         gpu_memory_utilization: The share of each GPU's memory to use.
         kv_cache_memory_bytes: The memory for KV pages on each device, in place of what is left.
         kernels: "pallas", "xla", or "auto" for Pallas where it works.
+        fp8_activations: Round activations to FP8 where they meet weights in FP8 blocks. It costs accuracy.
+        load_format: "dummy" makes random weights, for benchmarks. `model` may then be a bare `config.json`.
         seed: Seeds the requests that have no seed of their own.
     """
 
@@ -59,8 +61,18 @@ class LLM:
         gpu_memory_utilization: float = 0.9,
         kv_cache_memory_bytes: int | None = None,
         kernels: Kernels = "auto",
+        fp8_activations: bool = False,
+        load_format: LoadFormat = "auto",
         seed: int | None = None,
     ) -> None:
+        options = LoadOptions(
+            dtype=dtype,
+            tensor_parallel_size=tensor_parallel_size,
+            expert_parallel_size=expert_parallel_size,
+            kernels=kernels,
+            fp8_activations=fp8_activations,
+            load_format=load_format,
+        )
         limits = Limits(
             kv_cache_dtype=kv_cache_dtype,
             max_model_len=max_model_len,
@@ -77,14 +89,15 @@ class LLM:
         def size(module: MiniMax) -> Capacity:
             return fit(module, limits, usable_memory(module, gpu_memory_utilization, pool_fraction))
 
-        checkpoint, module = open_model(model, dtype, tensor_parallel_size, expert_parallel_size, kernels, check=size)
-        capacity, tokenizer = size(module), Tokenizer.find(checkpoint.folder)
+        checkpoint, module = open_model(model, options, check=size)
+        capacity, tokenizer = size(module), find_tokenizer(checkpoint)
         self._requests = Requests(module.config.vocab_size, capacity, tokenizer, checkpoint.generation, seed)
         self._request_ids = map(str, itertools.count())
         self._check_before_loading()
+        choose_kernels(module, capacity.kv_dtype)
 
         fill_model(module, checkpoint, tokenizer)
-        log_capacity(module, capacity, gpu_memory_utilization, pool_fraction)
+        log_capacity(module, limits, capacity, pool_fraction)
         self._engine = Engine(module, tokenizer, capacity)
 
     def _check_before_loading(self) -> None:

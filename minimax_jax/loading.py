@@ -1,36 +1,59 @@
-"""From a checkpoint to a sharded model."""
+"""From a checkpoint and the options to a sharded model."""
 
+import contextlib
 import functools
-import itertools
 import logging
 import os
 import typing
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, replace
+from typing import Literal, cast
 
 import jax
 import jax.numpy as jnp
-import numpy as np
-from flax import nnx
 from jax.sharding import Mesh
 from jax.typing import DTypeLike
-from jaxtyping import Array
 
-from convert import CheckpointError, ModelConfig, open_checkpoint
-from convert.checkpoint import Checkpoint
+from convert import ModelConfig, open_checkpoint
+from convert.outline import open_outline
+from convert.quantisation import SCALE
 from convert.tensors import TensorSpec, expected_tensors
-from minimax_jax.cache import bytes_per_device
+from minimax_jax.batch import Batch
+from minimax_jax.cache import describe_caches
 from minimax_jax.dtypes import model_dtype
+from minimax_jax.dummy import RandomWeights
 from minimax_jax.errors import InputError, check_choice
-from minimax_jax.model.stack import MiniMax
-from minimax_jax.model.weights import Blueprint, named_weights
-from minimax_jax.runtime import format_bytes
-from minimax_jax.sharding import make_mesh, sharding, ways
+from minimax_jax.filling import Source, fill_model
+from minimax_jax.model.stack import MiniMax, forward
+from minimax_jax.model.weights import Blueprint
+from minimax_jax.sharding import AnyMesh, check_sizes, make_mesh
 from minimax_jax.tokenizer import Tokenizer
-from minimax_jax.vocabulary import Vocabulary
-from pallas_kernels.dispatch import Choice, Kernels
-from pallas_kernels.lightning import select_kernels
+from pallas_kernels import dispatch
+from pallas_kernels.dispatch import Kernels
+
+LoadFormat = Literal["auto", "dummy"]
 
 logger = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True, kw_only=True)
+class LoadOptions:
+    """The options of `LLM` that decide what the model is and where it lies."""
+
+    dtype: DTypeLike = "auto"
+    tensor_parallel_size: int | None = None
+    expert_parallel_size: int | None = None
+    kernels: Kernels = "auto"
+    fp8_activations: bool = False
+    load_format: LoadFormat = "auto"
+
+    def __post_init__(self) -> None:
+        model_dtype(self.dtype, auto=jnp.float32)
+        check_sizes(self.tensor_parallel_size, self.expert_parallel_size)
+        check_choice("kernels", self.kernels, typing.get_args(Kernels))
+        check_choice("load_format", self.load_format, typing.get_args(LoadFormat))
+        if not isinstance(self.fp8_activations, bool):
+            raise InputError(f"fp8_activations must be True or False, not {self.fp8_activations!r}.")
 
 
 def load(
@@ -40,124 +63,84 @@ def load(
     tensor_parallel_size: int | None = None,
     expert_parallel_size: int | None = None,
     kernels: Kernels = "auto",
+    fp8_activations: bool = False,
+    load_format: LoadFormat = "auto",
 ) -> MiniMax:
     """Load an Orbax folder, a Hugging Face folder or a Hub id as a sharded Flax module.
 
     The options are those of `LLM`. Each device reads only its own slice of the weights.
     """
-    checkpoint, model = open_model(path, dtype, tensor_parallel_size, expert_parallel_size, kernels)
-    fill_model(model, checkpoint, Tokenizer.find(checkpoint.folder))
+    options = LoadOptions(
+        dtype=dtype,
+        tensor_parallel_size=tensor_parallel_size,
+        expert_parallel_size=expert_parallel_size,
+        kernels=kernels,
+        fp8_activations=fp8_activations,
+        load_format=load_format,
+    )
+    source, model = open_model(path, options)
+    choose_kernels(model, model.dtype)
+    fill_model(model, source, find_tokenizer(source))
     return model
 
 
 def open_model(
-    path: str | os.PathLike[str],
-    dtype: DTypeLike,
-    tensor_parallel_size: int | None,
-    expert_parallel_size: int | None,
-    kernels: Kernels,
-    check: Callable[[MiniMax], object] = lambda model: None,
-) -> tuple[Checkpoint, MiniMax]:
-    """Check a checkpoint and the options, cheapest first, and describe the model. No weight is read yet.
+    path: str | os.PathLike[str], options: LoadOptions, check: Callable[[MiniMax], object] = lambda model: None
+) -> tuple[Source, MiniMax]:
+    """Check a checkpoint against the options, and describe the model. No weight is read yet.
 
     Before a download, the options and `check` are tried on the model as its config alone describes it.
     """
-    model_dtype(dtype, auto=jnp.float32)
-    check_choice("kernels", kernels, typing.get_args(Kernels))
 
     def describe(config: ModelConfig, tensors: Mapping[str, TensorSpec]) -> MiniMax:
-        mesh = make_mesh(config, tensor_parallel_size, expert_parallel_size)
-        return describe_model(config, tensors, mesh, dtype, kernels)
+        mesh = make_mesh(config, options.tensor_parallel_size, options.expert_parallel_size)
+        with _as_input_error():
+            return describe_model(config, tensors, mesh, replace(options, kernels=kernels(mesh.devices.flat[0])))
 
-    checkpoint = open_checkpoint(path, before_download=lambda config: check(describe(config, expected_tensors(config))))
-    return checkpoint, describe(checkpoint.config, checkpoint.tensors)
+    kernels = functools.cache(functools.partial(dispatch.narrow, options.kernels))
+    source: Source
+    if options.load_format == "dummy":
+        source = RandomWeights(**vars(open_outline(path)))
+    else:
+        source = open_checkpoint(path, before_download=lambda config: check(describe(config, expected_tensors(config))))
+    return source, describe(source.config, source.tensors)
 
 
 def describe_model(
-    config: ModelConfig,
-    tensors: Mapping[str, TensorSpec],
-    mesh: Mesh,
-    dtype: DTypeLike = "auto",
-    kernels: Kernels = "auto",
+    config: ModelConfig, tensors: Mapping[str, TensorSpec], mesh: AnyMesh, options: LoadOptions
 ) -> MiniMax:
     """The model with a shape, dtype and sharding in place of each weight: enough to size it and to compile it."""
-    dtype = model_dtype(dtype, auto=tensors["embed_tokens.weight"].dtype)
-    chosen: Choice = "xla"
-    if "lightning" in config.mixers:
-        try:
-            chosen = select_kernels(kernels, head_dim=config.head_dim, dtype=dtype, device=mesh.devices.flat[0])
-        except ValueError as error:
-            raise InputError(str(error)) from error
-    return MiniMax(Blueprint(config, tensors, mesh, dtype, chosen))
-
-
-def fill_model(model: MiniMax, checkpoint: Checkpoint, tokenizer: Tokenizer | None) -> None:
-    """Read a described model's weights, a layer at a time so that a cast never holds two copies of more than that."""
-    mesh, variables = model.mesh, named_weights(model)
-    stop = tuple(dict.fromkeys(checkpoint.generation.stop_token_ids + (tokenizer.stop_token_ids if tokenizer else ())))
-    if max(stop, default=0) >= model.config.vocab_size:
-        raise CheckpointError(
-            f"The stop token {max(stop)} is outside the model's {model.config.vocab_size} ids. "
-            "Check that generation_config.json and the tokenizer belong to this model."
+    if options.fp8_activations and (config.mx_scales or not any(name.endswith(SCALE) for name in tensors)):
+        raise InputError(
+            "fp8_activations needs weights in FP8 blocks, and this model has none. Leave it out, or convert a "
+            "bfloat16 checkpoint with --quantize fp8."
         )
-    logger.info(
-        "Loading %s a device in %s on %s: tensor_parallel_size=%d, expert_parallel_size=%d",
-        format_bytes(bytes_per_device(model)),
-        model.dtype,
-        mesh.devices.flat[0].device_kind,
-        mesh.size,
-        ways(mesh, "experts"),
-    )
-    logger.info("Softmax attention, sparse attention and the MLPs use XLA, as they have no Pallas kernel yet")
-    if unread := sorted(checkpoint.tensors.keys() - variables.keys()):
-        raise CheckpointError(f"The checkpoint holds {unread[0]}, which this model has no use for.")
-
-    for _, names in itertools.groupby(variables, key=lambda name: name.split(".")[:2]):
-        _read(checkpoint, {name: variables[name] for name in names}, mesh)
-    model.vocabulary = _find_vocabulary(model, tokenizer, stop)
+    dtype = model_dtype(options.dtype, auto=tensors["embed_tokens.weight"].dtype)
+    return MiniMax(Blueprint(config, tensors, cast(Mesh, mesh), dtype, options.kernels, options.fp8_activations))
 
 
-def _read(checkpoint: Checkpoint, variables: Mapping[str, nnx.Variable], mesh: Mesh) -> None:
-    wanted = {name: variable.get_value() for name, variable in variables.items()}
-    # Scales whose blocks the mesh cuts cannot be split as they are stored, so each device reads them all.
-    cut = {name for name, target in wanted.items() if checkpoint.tensors[name].shape != target.shape}
-    arrays = checkpoint.read({name: sharding(mesh) if name in cut else wanted[name].sharding for name in wanted})
-    for name, variable in variables.items():
-        array = arrays.pop(name)
-        if name in cut:
-            array = _repeat_scales(array, variable.repeats, wanted[name])
-        variable.set_value(_cast(name, array, wanted[name].dtype))
+def choose_kernels(model: MiniMax, kv_dtype: DTypeLike) -> None:
+    """Trace a step of a described model, so that each op checks or refuses its kernels before the weights load."""
+    if model.kernels == "xla":
+        return
+    caches = describe_caches(model.config, model.mesh, model.dtype, kv_dtype, pages=1, slots=1)
+    batch = jax.eval_shape(Batch.whole, jax.ShapeDtypeStruct((1, 1), jnp.int32))
+    with _as_input_error():
+        for decode in (False, True):
+            jax.eval_shape(forward, model, replace(batch, decode=decode), caches)
 
 
-def _repeat_scales(scales: Array, repeats: tuple[int, int], target: jax.ShapeDtypeStruct) -> Array:
-    """Give each of the finer blocks the scale of the stored block that it lies in."""
-    rows, columns = (np.arange(count) // times for count, times in zip(target.shape[-2:], repeats, strict=True))
-    repeated = np.asarray(scales)[..., rows[:, None], columns]
-    return jax.make_array_from_callback(target.shape, target.sharding, repeated.__getitem__)
+@contextlib.contextmanager
+def _as_input_error() -> Iterator[None]:
+    try:
+        yield
+    except dispatch.Unsupported as error:
+        raise InputError(str(error)) from error
 
 
-def _cast(name: str, array: Array, dtype: jnp.dtype) -> Array:
-    if array.dtype == dtype:
-        return array
-    if dtype == jnp.float8_e8m0fnu:
-        # These bytes were always in this format, and only now get the dtype that says so.
-        return jax.lax.bitcast_convert_type(array, dtype)
-    cast = array.astype(dtype)
-    if dtype == jnp.float16 and jnp.isinf(cast).any():
-        raise InputError(f"{name} has values too large for float16. Use dtype bfloat16 or float32.")
-    return cast
-
-
-def _find_vocabulary(model: MiniMax, tokenizer: Tokenizer | None, stop: tuple[int, ...]) -> Vocabulary:
-    size = model.config.vocab_size
-    if tokenizer is None:
-        return Vocabulary(size, num_tokens=size, stop_token_ids=stop)
-    num_tokens = min(max(tokenizer.ids) + 1, size)
-    blank = np.flatnonzero(_blank_rows(model.embed_tokens.weight[...], model.mesh)).tolist()
-    untrained = (tokenizer.added_ids.intersection(blank) | (set(range(num_tokens)) - tokenizer.ids)) - set(stop)
-    return Vocabulary(size, num_tokens, tuple(sorted(untrained)), stop)
-
-
-@functools.partial(jax.jit, static_argnames="mesh")
-def _blank_rows(table: Array, mesh: Mesh) -> Array:
-    return jax.lax.with_sharding_constraint(jnp.all(table == 0, axis=1), sharding(mesh))
+def find_tokenizer(source: Source) -> Tokenizer | None:
+    tokenizer = source.folder and Tokenizer.find(source.folder)
+    if tokenizer is None and isinstance(source, RandomWeights) and source.config.vocab_size >= 256:
+        logger.info("The model has no tokenizer, so each byte of text is one token")
+        return Tokenizer.of_bytes()
+    return tokenizer

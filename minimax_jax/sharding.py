@@ -11,7 +11,7 @@ from collections.abc import Sequence
 import jax
 import numpy as np
 from jax import lax
-from jax.sharding import Mesh, NamedSharding, PartitionSpec
+from jax.sharding import AbstractMesh, Mesh, NamedSharding, PartitionSpec
 from jaxtyping import Array, Int
 
 from convert.config import ModelConfig
@@ -28,6 +28,9 @@ LOGICAL_AXES = {
     "expert_width": ("kv", "rest"),
 }
 
+AnyMesh = Mesh | AbstractMesh
+"""An abstract mesh has no devices, and is enough to size a model."""
+
 Axes = tuple[str | None, ...]
 """The logical axis of each dimension of an array, or None where it is whole on every device."""
 
@@ -36,7 +39,7 @@ def partition(axes: Axes) -> PartitionSpec:
     return PartitionSpec(*(axis and LOGICAL_AXES[axis] for axis in axes))
 
 
-def sharding(mesh: Mesh, axes: Axes = ()) -> NamedSharding:
+def sharding(mesh: AnyMesh, axes: Axes = ()) -> NamedSharding:
     return NamedSharding(mesh, partition(axes))
 
 
@@ -63,22 +66,34 @@ def make_mesh(
 ) -> Mesh:
     """Lay the model over the first `tensor_parallel_size` devices. Sizes left out are as large as the model allows."""
     devices = jax.devices() if devices is None else devices
-    for name, value in [("tensor_parallel_size", tensor_parallel_size), ("expert_parallel_size", expert_parallel_size)]:
-        if value is not None:
-            check_integer(name, value, least=1)
-
-    def expert_ways(size: int) -> int:
-        return expert_parallel_size or math.gcd(size, config.num_experts)
-
-    workable = [size for size in range(1, len(devices) + 1) if not _obstacle(config, size, expert_ways(size))]
-    size = tensor_parallel_size or max(workable, default=len(devices))
+    check_sizes(tensor_parallel_size, expert_parallel_size)
+    size = tensor_parallel_size or max(workable_sizes(config, expert_parallel_size, len(devices)), default=len(devices))
     if size > len(devices):
         raise InputError(
             f"tensor_parallel_size is {size}, but JAX sees only {len(devices)} {devices[0].platform} device(s). "
             f"Lower it, or on a CPU set JAX_NUM_CPU_DEVICES={size}."
         )
-    experts = expert_ways(size)
+    shape = mesh_shape(config, size, expert_parallel_size, len(devices))
+    return Mesh(np.array(devices[:size]).reshape(shape), MESH_AXES)
+
+
+def check_sizes(tensor_parallel_size: int | None, expert_parallel_size: int | None) -> None:
+    for name, value in [("tensor_parallel_size", tensor_parallel_size), ("expert_parallel_size", expert_parallel_size)]:
+        if value is not None:
+            check_integer(name, value, least=1)
+
+
+def workable_sizes(config: ModelConfig, expert_parallel_size: int | None, most: int) -> list[int]:
+    """The numbers of devices, up to `most`, that divide the model."""
+    sizes = range(1, most + 1)
+    return [size for size in sizes if not _obstacle(config, size, _expert_ways(config, size, expert_parallel_size))]
+
+
+def mesh_shape(config: ModelConfig, size: int, expert_parallel_size: int | None, most: int) -> tuple[int, ...]:
+    """The sizes of `MESH_AXES` for `size` devices. A refusal lists the sizes up to `most` that would do."""
+    experts = _expert_ways(config, size, expert_parallel_size)
     if obstacle := _obstacle(config, size, experts):
+        workable = workable_sizes(config, expert_parallel_size, most)
         remedy = (
             f"tensor_parallel_size can be {', '.join(map(str, workable))}"
             if workable
@@ -90,7 +105,11 @@ def make_mesh(
         )
     kv = min(size, config.num_kv_heads)
     both = math.gcd(kv, experts)
-    return Mesh(np.array(devices[:size]).reshape(both, kv // both, experts // both, -1), MESH_AXES)
+    return both, kv // both, experts // both, size * both // (kv * experts)
+
+
+def _expert_ways(config: ModelConfig, size: int, expert_parallel_size: int | None) -> int:
+    return expert_parallel_size or math.gcd(size, config.num_experts)
 
 
 def _obstacle(config: ModelConfig, size: int, experts: int) -> str | None:
@@ -111,6 +130,6 @@ def _obstacle(config: ModelConfig, size: int, experts: int) -> str | None:
     return None
 
 
-def ways(mesh: Mesh, axis: str) -> int:
+def ways(mesh: AnyMesh, axis: str) -> int:
     """The number of parts into which the mesh splits a logical axis."""
     return math.prod(mesh.shape[name] for name in LOGICAL_AXES[axis])

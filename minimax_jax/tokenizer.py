@@ -42,6 +42,19 @@ class Tokenizer:
                 f"The tokenizer in {folder} cannot be read ({error}). Fetch its files again."
             ) from error
 
+    @classmethod
+    def of_bytes(cls) -> Self:
+        """One token for each byte, and a plain chat template, for a model that has no tokenizer of its own."""
+        from tokenizers import Tokenizer as Backend
+        from tokenizers import decoders, models, pre_tokenizers
+
+        symbols = sorted(pre_tokenizers.ByteLevel.alphabet())
+        backend = Backend(models.BPE({symbol: index for index, symbol in enumerate(symbols)}, merges=[]))
+        backend.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+        backend.decoder = decoders.ByteLevel()
+        template = "{% for message in messages %}{{ message.role }}: {{ message.content }}\n{% endfor %}assistant: "
+        return cls(_import_transformers().PreTrainedTokenizerFast(tokenizer_object=backend, chat_template=template))
+
     @functools.cached_property
     def ids(self) -> set[int]:
         return set(self.backend.get_vocab().values())

@@ -22,7 +22,29 @@ _HOPPER = re.compile(r"\bG?H(20|100|200|800)\b")
 # Rounding to 16 bits gives a quarter of this; a wrong mask, index or barrier gives far more.
 _TOLERANCE = 1e-2
 
+_checking = True
 _interpreter = ThreadPoolExecutor(1, thread_name_prefix="pallas-interpreter")
+
+
+class Unsupported(ValueError):
+    """The kernels were asked for by name, and cannot run."""
+
+
+def narrow(kernels: Kernels, device: jax.Device) -> Kernels:
+    """Settle for a whole model what does not depend on the op: on most devices no kernel can run."""
+    cause = _platform_obstacle(kernels, device.device_kind)
+    if kernels == "xla" or not cause:
+        return kernels
+    if kernels == "pallas":
+        raise Unsupported(f"kernels='pallas' cannot run: {cause}. Use kernels='auto' or 'xla'.")
+    logger.info("Every op uses XLA, because %s", cause)
+    return "xla"
+
+
+def skip_checks() -> None:
+    """In a process that only compiles, let "auto" choose as it would once the kernels had passed their check."""
+    global _checking
+    _checking = False
 
 
 def select(
@@ -90,18 +112,22 @@ def _select(
     if kernels == "xla":
         logger.debug("%s: XLA, as asked", op)
         return "xla"
-    interpreted = kernels == "pallas" and kind == "cpu"
-    cause = _jax_obstacle() or (None if interpreted else _device_obstacle(kind)) or obstacle(*settings)
+    cause = _platform_obstacle(kernels, kind) or obstacle(*settings)
     if kernels == "pallas":
         if cause:
-            raise ValueError(f"kernels='pallas' cannot run {op}: {cause}. Use kernels='auto' or 'xla'.")
-    elif not cause and (cause := _disagreement(lambda choice: sample(choice, *settings), kind)):
+            raise Unsupported(f"kernels='pallas' cannot run {op}: {cause}. Use kernels='auto' or 'xla'.")
+    elif not cause and _checking and (cause := _disagreement(lambda choice: sample(choice, *settings), kind)):
         warnings.warn(f"{op} falls back to XLA on {kind}: {cause}", RuntimeWarning, stacklevel=2)
     if cause:
         logger.info("%s: XLA, because %s", op, cause)
         return "xla"
-    logger.info("%s: Pallas, %s", op, "in the interpreter" if interpreted else f"on {kind}")
+    logger.info("%s: Pallas, %s", op, "in the interpreter" if kind == "cpu" else f"on {kind}")
     return "pallas"
+
+
+def _platform_obstacle(kernels: Kernels, kind: str) -> str | None:
+    interpreted = kernels == "pallas" and kind == "cpu"
+    return _jax_obstacle() or (None if interpreted else _device_obstacle(kind))
 
 
 def _jax_obstacle() -> str | None:

@@ -45,6 +45,8 @@ class EngineFlags(Flags):
     gpu_memory_utilization: Annotated[float | None, _engine("Share of each GPU to use.", "0.9")] = None
     kv_cache_memory_bytes: Annotated[int | None, _engine("KV cache on each device.", "what is left")] = None
     kernels: Annotated[str | None, _engine("auto, xla or pallas.", "auto")] = None
+    fp8_activations: Annotated[bool, _engine("Multiply FP8-block weights by FP8 activations.")] = False
+    load_format: Annotated[str | None, _engine("dummy makes random weights, for benchmarks.", "auto")] = None
 
     def start(self, model: str, prompt: str | Conversation, sampling: "SamplingFlags") -> LLM:
         """Load the model, unless it would refuse this request."""

@@ -7,6 +7,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+from jax.sharding import Mesh
 from jax.typing import DTypeLike
 
 from minimax_jax.cache import bytes_per_device, describe_caches, pages_for
@@ -29,12 +30,12 @@ UNSTATED_CONTEXT = 2**20
 class Limits:
     """The options of `LLM` that decide the engine's size."""
 
-    kv_cache_dtype: DTypeLike
-    max_model_len: int | None
-    max_num_seqs: int
-    max_num_batched_tokens: int
-    gpu_memory_utilization: float
-    kv_cache_memory_bytes: int | None
+    kv_cache_dtype: DTypeLike = "auto"
+    max_model_len: int | None = None
+    max_num_seqs: int = 64
+    max_num_batched_tokens: int = 2048
+    gpu_memory_utilization: float = 0.9
+    kv_cache_memory_bytes: int | None = None
 
     def __post_init__(self) -> None:
         cache_dtype(self.kv_cache_dtype, auto=jnp.float32)
@@ -57,6 +58,39 @@ class Capacity:
     max_model_len: int
     max_num_seqs: int
     max_num_batched_tokens: int
+
+
+@dataclass(frozen=True, kw_only=True)
+class Footprint:
+    """The bytes that each device needs."""
+
+    kv_dtype: jnp.dtype
+    weights: int
+    states: int
+    """Lightning states and the sampler's history, for `max_num_seqs` sequences."""
+    activations: int
+    page: int
+    """One KV page in every layer."""
+
+    @property
+    def fixed(self) -> int:
+        return self.weights + self.states + self.activations
+
+
+class DoesNotFit(InputError):
+    """The options are sound, but the memory is too small for them."""
+
+
+def footprint(model: MiniMax, limits: Limits) -> Footprint:
+    device = model.mesh.devices.flat[0] if isinstance(model.mesh, Mesh) else None
+    kv_dtype = cache_dtype(limits.kv_cache_dtype, model.dtype, device)
+    return Footprint(
+        kv_dtype=kv_dtype,
+        weights=bytes_per_device(model),
+        states=bytes_per_device(describe_state(model, kv_dtype, pages=0, slots=limits.max_num_seqs)),
+        activations=_activation_bytes(model, limits),
+        page=bytes_per_device(describe_state(model, kv_dtype, pages=1, slots=0)),
+    )
 
 
 def describe_state(model: MiniMax, kv_dtype: DTypeLike, *, pages: int, slots: int) -> State:
@@ -82,37 +116,35 @@ def fit(model: MiniMax, limits: Limits, memory: int | None) -> Capacity:
     if claimed and limits.max_model_len and limits.max_model_len > claimed:
         raise InputError(f"max_model_len is {limits.max_model_len}, but the model's context ends at {claimed} tokens.")
     longest = limits.max_model_len or claimed or UNSTATED_CONTEXT
-    kv_dtype = cache_dtype(limits.kv_cache_dtype, model.dtype, model.mesh.devices.flat[0])
-    state_bytes = bytes_per_device(describe_state(model, kv_dtype, pages=0, slots=slots))
-    page_bytes = bytes_per_device(describe_state(model, kv_dtype, pages=1, slots=0))
+    needs = footprint(model, limits)
 
     budget = limits.kv_cache_memory_bytes
     if memory is None:
         budget = budget or CPU_KV_BYTES // model.mesh.size
     else:
-        weights, scratch = bytes_per_device(model), _scratch_bytes(model, limits)
-        left = memory - weights - state_bytes - scratch
-        if left < (budget or page_bytes):
-            raise InputError(
+        left = memory - needs.fixed
+        if left < (budget or needs.page):
+            raise DoesNotFit(
                 f"The model does not fit: each device has {format_bytes(memory)} to use, and needs "
-                f"{format_bytes(weights)} for weights, {format_bytes(state_bytes)} for the states of {slots} "
-                f"sequences, {format_bytes(scratch)} for activations and {format_bytes(budget or page_bytes)} for KV "
-                "pages. Use more devices, raise gpu_memory_utilization, or lower max_num_seqs."
+                f"{format_bytes(needs.weights)} for weights, {format_bytes(needs.states)} for the states of {slots} "
+                f"sequences, {format_bytes(needs.activations)} for activations and "
+                f"{format_bytes(budget or needs.page)} for KV pages. Use more devices, raise gpu_memory_utilization, "
+                "or lower max_num_seqs; `minimax-jax plan` says what would fit."
             )
         budget = budget or left
 
     pages = slots * pages_for(longest)
-    if page_bytes:
-        pages = min(pages, budget // page_bytes)
+    if needs.page:
+        pages = min(pages, budget // needs.page)
     if pages * PAGE_SIZE < (needed := limits.max_model_len or 1):
         option = "gpu_memory_utilization" if memory and not limits.kv_cache_memory_bytes else "kv_cache_memory_bytes"
-        raise InputError(
-            f"A context of {needed} tokens needs {format_bytes(pages_for(needed) * page_bytes)} of KV cache a device, "
+        raise DoesNotFit(
+            f"A context of {needed} tokens needs {format_bytes(pages_for(needed) * needs.page)} of KV cache a device, "
             f"but there is {format_bytes(budget)}, which holds {pages * PAGE_SIZE} tokens. Lower max_model_len, or "
             f"raise {option}."
         )
     return Capacity(
-        kv_dtype=kv_dtype,
+        kv_dtype=needs.kv_dtype,
         pages=pages,
         max_model_len=min(longest, pages * PAGE_SIZE),
         max_num_seqs=slots,
@@ -120,7 +152,8 @@ def fit(model: MiniMax, limits: Limits, memory: int | None) -> Capacity:
     )
 
 
-def log_capacity(model: MiniMax, capacity: Capacity, utilization: float, pool_fraction: float) -> None:
+def log_capacity(model: MiniMax, limits: Limits, capacity: Capacity, pool_fraction: float) -> None:
+    needs, utilization = footprint(model, limits), limits.gpu_memory_utilization
     if pool_fraction < utilization and model.mesh.devices.flat[0].platform != "cpu":
         logger.warning(
             "JAX's pool holds only %g of each GPU, less than gpu_memory_utilization=%g. Create the LLM before any "
@@ -135,13 +168,13 @@ def log_capacity(model: MiniMax, capacity: Capacity, utilization: float, pool_fr
         capacity.max_model_len,
         capacity.kv_dtype,
         capacity.pages * PAGE_SIZE,
-        bytes_per_device(describe_state(model, capacity.kv_dtype, pages=1, slots=0)) // PAGE_SIZE,
-        format_bytes(bytes_per_device(describe_state(model, capacity.kv_dtype, pages=0, slots=capacity.max_num_seqs))),
+        needs.page // PAGE_SIZE,
+        format_bytes(needs.states),
         capacity.max_num_seqs,
     )
 
 
-def _scratch_bytes(model: MiniMax, limits: Limits) -> int:
+def _activation_bytes(model: MiniMax, limits: Limits) -> int:
     """A generous estimate of a step's temporaries: its widest activations, its logits, and room to spare."""
     config = model.config
     mixer = 8 * config.num_heads * config.head_dim // model.mesh.size

@@ -1,13 +1,15 @@
 """Projections and the token embedding."""
 
+from typing import Any
+
 import jax.numpy as jnp
 from flax import nnx
 from jaxtyping import Array, Float, Float32, Int
 
 from minimax_jax.model.weights import Blueprint, Frozen
 from minimax_jax.sharding import Axes, shard_index, sum_over_devices
-from pallas_kernels.matmul.dense import matmul
-from pallas_kernels.matmul.quantized import QuantizedWeight, Weight
+from pallas_kernels.matmul import QuantizedWeight, linear
+from pallas_kernels.matmul.quantized import Weight
 
 # Sixteen values share a scale, which is eight of the stored bytes.
 NVFP4_BLOCK = (1, 8)
@@ -18,7 +20,9 @@ class Linear(nnx.Module):
 
     def __init__(self, blueprint: Blueprint, axes: Axes) -> None:
         self.dtype = blueprint.dtype
+        self.kernels = blueprint.kernels
         self.format = "nvfp4" if "weight_packed" in blueprint else "fp8" if "weight_scale_inv" in blueprint else "plain"
+        self.fp8_activations = blueprint.fp8_activations and self.format == "fp8"
         if self.format == "nvfp4":
             self.weight_packed = blueprint.declare("weight_packed", axes, jnp.uint8, Frozen)
             self.weight_scale = blueprint.declare_scales(self.weight_packed, NVFP4_BLOCK, jnp.float8_e4m3fn)
@@ -40,7 +44,12 @@ class Linear(nnx.Module):
         )
 
     def __call__(self, x: Float[Array, "tokens in"]) -> Float32[Array, "tokens out"]:
-        return matmul(x.astype(self.dtype), self.matrix)
+        return linear(x.astype(self.dtype), self.matrix, **product_options(self))
+
+
+def product_options(*matrices: Linear) -> dict[str, Any]:
+    """The keywords of an op that multiplies by all of these."""
+    return {"kernels": matrices[0].kernels, "fp8_activations": all(each.fp8_activations for each in matrices)}
 
 
 class Embedding(Linear):

@@ -4,9 +4,9 @@ from flax import nnx
 from jaxtyping import Array, Float32
 
 from convert.config import ModelConfig
-from minimax_jax.model.linear import Linear
+from minimax_jax.model.linear import Linear, product_options
 from minimax_jax.model.weights import Blueprint
-from pallas_kernels.matmul.dense import MLPWeights, SwiGLU, mlp
+from pallas_kernels.matmul import MLPWeights, SwiGLU, mlp
 
 
 def activation(config: ModelConfig) -> SwiGLU:
@@ -25,5 +25,6 @@ class MLP(nnx.Module):
         self.down_proj = Linear(blueprint / "down_proj", (None, "mlp_width"))
 
     def __call__(self, h: Float32[Array, "tokens hidden"]) -> Float32[Array, "tokens hidden"]:
-        weights = MLPWeights(self.gate_proj.matrix, self.up_proj.matrix, self.down_proj.matrix)
-        return mlp(h.astype(self.dtype), weights, activation(self.config))
+        parts = self.gate_proj, self.up_proj, self.down_proj
+        weights = MLPWeights._make(part.matrix for part in parts)
+        return mlp(h.astype(self.dtype), weights, activation(self.config), **product_options(*parts))

@@ -6,12 +6,11 @@ from flax import nnx
 from jax import lax
 from jaxtyping import Array, Bool, Float32, Int
 
-from minimax_jax.model.linear import Linear
+from minimax_jax.model.linear import Linear, product_options
 from minimax_jax.model.mlp import MLP, activation
 from minimax_jax.model.weights import Blueprint, Frozen
 from minimax_jax.sharding import shard_index
-from pallas_kernels.matmul.dense import MLPWeights, matmul, mlp
-from pallas_kernels.matmul.xla import routed_mlp, tile_size
+from pallas_kernels.matmul import MLPWeights, linear, mlp, routed_mlp
 
 
 class Router(nnx.Module):
@@ -25,7 +24,7 @@ class Router(nnx.Module):
         self, h: Float32[Array, "tokens hidden"], bias: Float32[Array, " experts"] | float
     ) -> tuple[Int[Array, "tokens chosen"], Float32[Array, "tokens chosen"]]:
         """The experts that each token chooses, and their shares. The bias counts only for choosing."""
-        logits = matmul(h, self.weight[...])
+        logits = linear(h, self.weight[...], kernels="xla")
         scores = jax.nn.softmax(logits) if self.config.router == "softmax" else jax.nn.sigmoid(logits)
         _, chosen = lax.top_k(scores + bias, self.config.experts_per_token)
         shares = jnp.take_along_axis(scores, chosen, axis=-1)
@@ -66,9 +65,9 @@ class MoE(nnx.Module):
         self, h: Float32[Array, "tokens hidden"], live: Bool[Array, " tokens"]
     ) -> Float32[Array, "tokens hidden"]:
         config, x, weights = self.config, h.astype(self.dtype), self.experts.weights
+        options = product_options(self.experts.w1, self.experts.w2, self.experts.w3)
         if config.num_experts == 1:
-            return mlp(x, jax.tree.map(lambda stack: stack[0], weights), activation(config))
+            return mlp(x, jax.tree.map(lambda stack: stack[0], weights), activation(config), **options)
         chosen, shares = self.gate(h, self.e_score_correction_bias[...] if config.router_bias else 0.0)
         local = jnp.where(live[:, None], chosen - shard_index("experts") * weights.gate.shape[0], -1)
-        size = tile_size(len(h), config.experts_per_token, config.num_experts)
-        return routed_mlp(x, local, shares, weights, size, activation(config))
+        return routed_mlp(x, local, shares, weights, activation(config), total_experts=config.num_experts, **options)

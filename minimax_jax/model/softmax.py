@@ -10,8 +10,8 @@ from minimax_jax.model.linear import Linear
 from minimax_jax.model.norm import RMSNorm
 from minimax_jax.model.rope import rotate
 from minimax_jax.model.weights import Blueprint
-from pallas_kernels.attention import PAGE_SIZE, KVPages, empty_pages, write_pages
-from pallas_kernels.attention.xla import causal_attention, paged_decode, paged_prefill
+from pallas_kernels.attention import PAGE_SIZE, KVPages, empty_pages, paged_decode, paged_prefill, write_pages
+from pallas_kernels.attention.xla import causal_attention
 from pallas_kernels.sparse import select_blocks, sparse_attention
 
 Heads = Float[Array, "tokens heads dim"]
@@ -21,6 +21,7 @@ class SoftmaxAttention(nnx.Module):
     def __init__(self, blueprint: Blueprint) -> None:
         self.config = config = blueprint.config
         self.dtype = blueprint.dtype
+        self.kernels = blueprint.kernels
         self.q_proj = Linear(blueprint / "q_proj", ("heads", None))
         self.k_proj = Linear(blueprint / "k_proj", ("kv_heads", None))
         self.v_proj = Linear(blueprint / "v_proj", ("kv_heads", None))
@@ -51,8 +52,8 @@ class SoftmaxAttention(nnx.Module):
             return causal_attention(q, k, v), None
         cache = write_pages(cache, k, v, batch.pages, batch.positions)
         if batch.decode:
-            return paged_decode(q, cache, batch.page_table, batch.positions + 1), cache
-        return paged_prefill(q, cache, batch.page_table, *batch.spans), cache
+            return paged_decode(q, cache, batch.page_table, batch.positions + 1, kernels=self.kernels), cache
+        return paged_prefill(q, cache, batch.page_table, *batch.spans, kernels=self.kernels), cache
 
 
 class SparseAttention(SoftmaxAttention):
@@ -80,7 +81,8 @@ class SparseAttention(SoftmaxAttention):
             return causal_attention(q, k, v, blocks, size), None
         cache = write_pages(cache, k, v, batch.pages, batch.positions, index_k)
         blocks = self._select(index_q, cache, batch.page_table, batch)
-        return sparse_attention(q, cache, blocks, batch.page_table, *batch.spans, block_size=size), cache
+        out = sparse_attention(q, cache, blocks, batch.page_table, *batch.spans, block_size=size, kernels=self.kernels)
+        return out, cache
 
     def _select(
         self, index_q: Heads, cache: KVPages, page_table: Int[Array, "rows pages"], batch: Batch
@@ -94,6 +96,7 @@ class SparseAttention(SoftmaxAttention):
             top_blocks=self.sparse.top_blocks,
             init_blocks=self.sparse.init_blocks,
             local_blocks=self.sparse.local_blocks,
+            kernels=self.kernels,
         )
 
     def _scratch_pages(self, index_k: Heads, batch: Batch) -> tuple[KVPages, Int[Array, "rows pages"]]:
@@ -101,6 +104,5 @@ class SparseAttention(SoftmaxAttention):
         keys = batch.unpack(index_k.astype(self.dtype))
         keys = jnp.pad(keys, ((0, 0), (0, -keys.shape[1] % PAGE_SIZE), (0, 0), (0, 0)))
         pages = keys.reshape(-1, 1, PAGE_SIZE, keys.shape[-1])
-        return empty_pages(0, 1, 1, self.dtype)._replace(index_keys=pages), jnp.arange(len(pages)).reshape(
-            len(keys), -1
-        )
+        table = jnp.arange(len(pages)).reshape(len(keys), -1)
+        return empty_pages(0, 1, 1, self.dtype)._replace(index_keys=pages), table

@@ -15,7 +15,7 @@ from convert.config import ModelConfig
 from convert.tensors import TensorSpec
 from minimax_jax.errors import InputError
 from minimax_jax.sharding import Axes, sharding, ways
-from pallas_kernels.dispatch import Choice
+from pallas_kernels.dispatch import Kernels
 
 
 class Frozen(nnx.Variable):
@@ -34,7 +34,8 @@ class Blueprint:
     tensors: Mapping[str, TensorSpec]
     mesh: Mesh
     dtype: jnp.dtype
-    kernels: Choice
+    kernels: Kernels = "auto"
+    fp8_activations: bool = False
     prefix: str = ""
 
     def __truediv__(self, name: str) -> Self:

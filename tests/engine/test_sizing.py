@@ -4,7 +4,7 @@ import pytest
 
 from minimax_jax import LLM, InputError, runtime
 from minimax_jax.engine.sizing import Limits, fit, usable_memory
-from minimax_jax.loading import open_model
+from minimax_jax.loading import LoadOptions, open_model
 from tests import tiny
 from tests.support import greedy, run_python, small_llm
 
@@ -13,13 +13,8 @@ GIB = 2**30
 
 
 def capacity(folder, memory, devices=1, **changes):
-    limits = dict.fromkeys(["max_model_len", "kv_cache_memory_bytes"]) | {
-        "kv_cache_dtype": "auto",
-        "max_num_seqs": 4,
-        "max_num_batched_tokens": 64,
-        "gpu_memory_utilization": 0.9,
-    }
-    return fit(open_model(folder, "auto", devices, None, "auto")[1], Limits(**(limits | changes)), memory)
+    limits = Limits(max_num_seqs=4, max_num_batched_tokens=64, **changes)
+    return fit(open_model(folder, LoadOptions(tensor_parallel_size=devices))[1], limits, memory)
 
 
 def test_the_cache_takes_what_requests_can_use_and_no_more_than_there_is(checkpoint):

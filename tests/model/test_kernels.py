@@ -13,7 +13,7 @@ from minimax_jax.cache import bytes_per_device
 from minimax_jax.engine.buckets import Bucket
 from minimax_jax.engine.runner import Programs, pack
 from minimax_jax.engine.sizing import Limits, fit
-from minimax_jax.loading import describe_model
+from minimax_jax.loading import LoadOptions, describe_model
 from minimax_jax.sharding import make_mesh
 from tests import h100, tiny
 from tests.interpreter import needs_pallas, race_free
@@ -65,7 +65,7 @@ def compile_step(raw_config, kv_cache_dtype, tokens, rows, decode):
     """The engine's own step, with its cache sized as `LLM` would size it on sixteen H100s."""
     config = parse_config(raw_config)
     mesh = make_mesh(config, devices=h100.devices("1x2x8"))
-    model = describe_model(config, expected_tensors(config), mesh, kernels="pallas")
+    model = describe_model(config, expected_tensors(config), mesh, LoadOptions(kernels="pallas"))
     limits = Limits(
         kv_cache_dtype=kv_cache_dtype,
         max_model_len=131072,

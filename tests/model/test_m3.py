@@ -15,7 +15,7 @@ from convert.tensors import expected_tensors
 from minimax_jax.cache import bytes_per_device
 from minimax_jax.chat.template import ChatTemplate
 from minimax_jax.dtypes import cache_dtype
-from minimax_jax.loading import describe_model
+from minimax_jax.loading import LoadOptions, describe_model
 from minimax_jax.model.weights import named_weights
 from minimax_jax.sharding import make_mesh
 from minimax_jax.tokenizer import Tokenizer
@@ -119,7 +119,7 @@ def test_a_split_through_the_middle_of_a_packed_byte_is_refused():
     config = parse_config(tiny.make_config("m3-nvfp4", num_attention_heads=16, intermediate_size=16))
     mesh = make_mesh(config, 16, 1, devices=jax.devices() * 2)
     with pytest.raises(minimax_jax.InputError, match=r"w2\.weight_packed is stored as .* does not split 16 ways"):
-        describe_model(config, expected_tensors(config), mesh)
+        describe_model(config, expected_tensors(config), mesh, LoadOptions())
 
 
 def test_the_released_template_takes_its_thinking_mode_and_refuses_an_image():
