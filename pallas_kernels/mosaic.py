@@ -2,11 +2,14 @@
 
 from typing import Any, TypeAlias
 
+import jax
 import jax.numpy as jnp
 from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxtyping import Array, Float, Float32, Int32
+
+from pallas_kernels.dispatch import target_kind
 
 # JAX has no public type for a kernel's references and their views.
 Ref: TypeAlias = Any
@@ -32,3 +35,25 @@ def product(a: Float[Ref, "M K"], b: Float[Ref, "K N"]) -> Float32[Array, "M N"]
         return accumulator[...]
 
     return pl.run_scoped(multiply, plgpu.ACC((a.shape[0], b.shape[1]), jnp.float32))
+
+
+def product_from_registers(
+    a: Float[Array, "M K"], b: Float[Ref, "K N"], onto: Float32[Array, "M N"] | None = None
+) -> Float32[Array, "M N"]:
+    """`onto + a @ b`, awaited like `product`."""
+    if jax.__version_info__ < (0, 12) and target_kind() == "cpu":
+        # That interpreter's wgmma takes neither `a` nor `onto` from registers. The compiler's takes both.
+        result = jnp.dot(a, b[...], preferred_element_type=jnp.float32)
+        plgpu.commit_smem()
+        return result if onto is None else onto + result
+    if onto is None:
+        return product(a, b)
+    return pl.run_state(lambda accumulator: plgpu.wgmma(accumulator, a, b))(plgpu.ACC.init(onto))
+
+
+def store_small(destination: Ref, values: Array) -> None:
+    """Write less than whole cache lines of global memory. jax 0.12 refuses unless told that this is meant."""
+    if jax.__version_info__ < (0, 12):
+        destination[...] = values
+    else:
+        plgpu.store(destination, values, optimized=False)

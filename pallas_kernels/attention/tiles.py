@@ -1,0 +1,30 @@
+"""Every tile size of the attention kernels. A tile of keys or values is always one page of one head."""
+
+import dataclasses
+
+from pallas_kernels.tuning import tunable
+
+HEAD_DIM = 128
+MAX_GROUP = 16
+
+
+@dataclasses.dataclass
+class Tiles:
+    # Pages in a decode block's shared memory. With one, three blocks share a multiprocessor and hide each other's waits.
+    decode_stages: int = tunable(1, among=(1, 2, 3), timed_by="paged decode")
+    # The fewest pages worth a block, which costs a partial result to write and to merge.
+    decode_pages: int = tunable(2, among=(1, 2, 4), timed_by="paged decode")
+    # Tiles of 32 KiB for keys and values in a prefill block. With an FP8 cache, one of them holds the bytes as loaded.
+    prefill_tiles: int = tunable(5, among=(4, 5), timed_by="paged prefill")
+    # The most partial results that the merge loads at once.
+    merge_splits: int = tunable(32, among=(16, 32, 64), timed_by="paged decode")
+
+    multiprocessors: int = 132
+
+    def decode_blocks(self, itemsize: int) -> int:
+        """Decode blocks that fit in a multiprocessor's shared memory, for a cache with numbers of this many bytes."""
+        kibibytes = 32 * itemsize * self.decode_stages + (32 if itemsize == 1 else 0) + 12
+        return 228 // kibibytes
+
+
+TILES = Tiles()
