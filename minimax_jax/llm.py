@@ -12,10 +12,11 @@ from jaxtyping import Float32
 from minimax_jax.chat.template import Message
 from minimax_jax.engine.core import Engine
 from minimax_jax.engine.requests import Prompt, Requests
-from minimax_jax.engine.sizing import Capacity, Limits, fit, log_capacity, usable_memory
+from minimax_jax.engine.sizing import Limits, fit, log_capacity, usable_memory
 from minimax_jax.engine.stream import TextStream
 from minimax_jax.errors import InputError, check_integer
 from minimax_jax.filling import fill_model
+from minimax_jax.hosts import join
 from minimax_jax.loading import LoadFormat, LoadOptions, choose_kernels, find_tokenizer, open_model
 from minimax_jax.model.stack import MiniMax
 from minimax_jax.outputs import RequestOutput
@@ -45,6 +46,9 @@ class LLM:
         fp8_activations: Round activations to FP8 where they meet weights in FP8 blocks. It costs accuracy.
         load_format: "dummy" makes random weights, for benchmarks. `model` may then be a bare `config.json`.
         seed: Seeds the requests that have no seed of their own.
+        coordinator: On several hosts, "HOST:PORT" of process 0. Every process makes the same `LLM`.
+        num_processes: The number of those processes.
+        process_id: This one's number. Process 0 takes the requests, and the others call `follow`.
     """
 
     def __init__(
@@ -64,6 +68,9 @@ class LLM:
         fp8_activations: bool = False,
         load_format: LoadFormat = "auto",
         seed: int | None = None,
+        coordinator: str | None = None,
+        num_processes: int | None = None,
+        process_id: int | None = None,
     ) -> None:
         options = LoadOptions(
             dtype=dtype,
@@ -84,21 +91,24 @@ class LLM:
         if seed is not None:
             check_integer("seed", seed, least=0)
         pool_fraction = request_memory_pool(gpu_memory_utilization)
+        hosts = join(coordinator, num_processes, process_id)
         enable_compilation_cache()
 
-        def size(module: MiniMax) -> Capacity:
-            return fit(module, limits, usable_memory(module, gpu_memory_utilization, pool_fraction))
+        def memory(module: MiniMax) -> int | None:
+            return usable_memory(module, gpu_memory_utilization, pool_fraction)
 
-        checkpoint, module = open_model(model, options, check=size)
-        capacity, tokenizer = size(module), find_tokenizer(checkpoint)
-        self._requests = Requests(module.config.vocab_size, capacity, tokenizer, checkpoint.generation, seed)
-        self._request_ids = map(str, itertools.count())
-        self._check_before_loading()
-        choose_kernels(module, capacity.kv_dtype)
+        with hosts.together():
+            checkpoint, module = open_model(model, options, check=lambda module: fit(module, limits, memory(module)))
+            hosts.agree(module.mesh, vars(options) | vars(limits) | vars(module.config))
+            capacity, tokenizer = fit(module, limits, hosts.least(memory(module))), find_tokenizer(checkpoint)
+            self._requests = Requests(module.config.vocab_size, capacity, tokenizer, checkpoint.generation, seed)
+            self._request_ids = map(str, itertools.count())
+            self._check_before_loading()
+            choose_kernels(module, capacity.kv_dtype)
 
-        fill_model(module, checkpoint, tokenizer)
-        log_capacity(module, limits, capacity, pool_fraction)
-        self._engine = Engine(module, tokenizer, capacity)
+            fill_model(module, checkpoint, tokenizer)
+            log_capacity(module, limits, capacity, pool_fraction)
+            self._engine = Engine(module, tokenizer, capacity, hosts)
 
     def _check_before_loading(self) -> None:
         """A command that already knows its prompt overrides this, to refuse a bad one before the weights are read."""
@@ -119,6 +129,10 @@ class LLM:
     def warm_up(self) -> None:
         """Compile every step now, so that no request waits for the compiler. Otherwise each compiles on first use."""
         self._engine.runner.warm_up()
+
+    def follow(self) -> None:
+        """In a process other than 0, do this host's share of every step. It returns when process 0 ends."""
+        self._engine.runner.follow()
 
     def generate(self, prompts: Prompt | Sequence[Prompt], sampling_params: Params = None) -> list[RequestOutput]:
         """Continue each prompt, under one `SamplingParams` or one each. All are checked before any runs."""

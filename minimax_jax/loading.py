@@ -55,6 +55,11 @@ class LoadOptions:
         if not isinstance(self.fp8_activations, bool):
             raise InputError(f"fp8_activations must be True or False, not {self.fp8_activations!r}.")
 
+    def for_device(self, device_kind: str) -> "LoadOptions":
+        """With `kernels` settled, or refused, if no kernel can run on this kind of device."""
+        with _as_input_error():
+            return replace(self, kernels=dispatch.narrow(self.kernels, device_kind))
+
 
 def load(
     path: str | os.PathLike[str],
@@ -94,10 +99,9 @@ def open_model(
 
     def describe(config: ModelConfig, tensors: Mapping[str, TensorSpec]) -> MiniMax:
         mesh = make_mesh(config, options.tensor_parallel_size, options.expert_parallel_size)
-        with _as_input_error():
-            return describe_model(config, tensors, mesh, replace(options, kernels=kernels(mesh.devices.flat[0])))
+        return describe_model(config, tensors, mesh, narrowed(mesh.devices.flat[0].device_kind))
 
-    kernels = functools.cache(functools.partial(dispatch.narrow, options.kernels))
+    narrowed = functools.cache(options.for_device)
     source: Source
     if options.load_format == "dummy":
         source = RandomWeights(**vars(open_outline(path)))

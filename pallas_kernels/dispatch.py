@@ -30,9 +30,9 @@ class Unsupported(ValueError):
     """The kernels were asked for by name, and cannot run."""
 
 
-def narrow(kernels: Kernels, device: jax.Device) -> Kernels:
+def narrow(kernels: Kernels, device_kind: str) -> Kernels:
     """Settle for a whole model what does not depend on the op: on most devices no kernel can run."""
-    cause = _platform_obstacle(kernels, device.device_kind)
+    cause = _platform_obstacle(kernels, device_kind)
     if kernels == "xla" or not cause:
         return kernels
     if kernels == "pallas":

@@ -13,7 +13,7 @@ import typer
 from convert.restate import restate_llama
 from minimax_jax.cli.conversion import convert_with_progress
 from minimax_jax.cli.generation import check_prompt, converse, show_reply
-from minimax_jax.cli.options import EngineFlags, SamplingFlags, expand_flags
+from minimax_jax.cli.options import EngineFlags, HostFlags, SamplingFlags, expand_flags
 from minimax_jax.errors import InputError
 from minimax_jax.params import SamplingParams
 
@@ -46,7 +46,7 @@ def demo(
             SOURCE,
         )
         restate_llama(SOURCE, restated)
-        llm = engine.start(str(convert_with_progress(restated, converted)), messages, sampling)
+        llm = engine.start(str(convert_with_progress(restated, converted)), messages, sampling, HostFlags())
 
     logger.info("The first reply waits for the compiler, and later runs reuse its work.\n\n> %s", prompt)
     params = sampling.over(SamplingParams(temperature=0))

@@ -8,7 +8,7 @@ from typing import Annotated
 
 import typer
 
-from minimax_jax.cli.options import Conversation, EngineFlags, Model, SamplingFlags, expand_flags
+from minimax_jax.cli.options import Conversation, EngineFlags, HostFlags, Model, SamplingFlags, expand_flags
 from minimax_jax.errors import InputError
 from minimax_jax.llm import LLM
 from minimax_jax.params import SamplingParams
@@ -21,26 +21,33 @@ System = Annotated[str | None, typer.Option(help="A system message.", show_defau
 @expand_flags
 def generate(
     model: Model,
-    prompt: Annotated[str, typer.Option(help="The user's message, or - to read it from stdin.", show_default=False)],
     engine: EngineFlags,
     sampling: SamplingFlags,
+    hosts: HostFlags,
+    prompt: Annotated[
+        str, typer.Option(help="The user's message, or - to read it from stdin.", show_default=False)
+    ] = "",
     system: System = None,
     raw: Annotated[bool, typer.Option("--raw", help="Continue the prompt as it is, with no chat template.")] = False,
 ) -> None:
     """Stream the reply to one prompt."""
+    if hosts.process_id:
+        return engine.follow(model, hosts)
     prompt = sys.stdin.read().removeprefix("\ufeff") if prompt == "-" else prompt
     check_prompt(prompt)
     if raw and system is not None:
         raise InputError("--system needs the chat template, which --raw turns off. Use one or the other.")
     request = prompt if raw else [*_opening(system), {"role": "user", "content": prompt}]
-    llm = engine.start(model, request, sampling)
+    llm = engine.start(model, request, sampling, hosts)
     show_reply(llm, request, sampling.over(llm.get_default_sampling_params()))
 
 
 @expand_flags
-def chat(model: Model, engine: EngineFlags, sampling: SamplingFlags, system: System = None) -> None:
+def chat(model: Model, engine: EngineFlags, sampling: SamplingFlags, hosts: HostFlags, system: System = None) -> None:
     """Talk to a model, a line a turn."""
-    llm = engine.start(model, [*_opening(system), {"role": "user", "content": "Hi"}], sampling)
+    if hosts.process_id:
+        return engine.follow(model, hosts)
+    llm = engine.start(model, [*_opening(system), {"role": "user", "content": "Hi"}], sampling, hosts)
     converse(llm, sampling.over(llm.get_default_sampling_params()), _opening(system))
 
 

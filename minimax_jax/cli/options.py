@@ -20,7 +20,7 @@ def _flag(panel: str, text: str, default: str | bool = False) -> Any:
     return typer.Option(help=text, show_default=default, rich_help_panel=panel)
 
 
-_engine, _sampling = functools.partial(_flag, "Engine"), functools.partial(_flag, "Sampling")
+engine_flag, _sampling, _hosts = (functools.partial(_flag, panel) for panel in ("Engine", "Sampling", "Several hosts"))
 OWN = "the checkpoint's"
 
 
@@ -33,29 +33,46 @@ class Flags:
 
 
 @dataclass(frozen=True)
-class EngineFlags(Flags):
-    dtype: Annotated[str | None, _engine("bfloat16, float16 or float32.", OWN)] = None
-    kv_cache_dtype: Annotated[str | None, _engine("Also fp8, or fp8_e4m3fn, _e4m3fnuz or _e5m2.", "as --dtype")] = None
-    tensor_parallel_size: Annotated[int | None, _engine("Devices that share the model.", "all that can")] = None
-    expert_parallel_size: Annotated[int | None, _engine("Ways to split the experts.", "the most")] = None
-    max_model_len: Annotated[int | None, _engine("Longest prompt plus reply.", "what fits")] = None
+class SizeFlags(Flags):
+    dtype: Annotated[str | None, engine_flag("bfloat16, float16 or float32.", OWN)] = None
+    kv_cache_dtype: Annotated[str | None, engine_flag("Also fp8, or fp8_e4m3fn, _e4m3fnuz or _e5m2.", "as --dtype")] = (
+        None
+    )
+    tensor_parallel_size: Annotated[int | None, engine_flag("Devices that share the model.", "all that can")] = None
+    expert_parallel_size: Annotated[int | None, engine_flag("Ways to split the experts.", "the most")] = None
+    max_model_len: Annotated[int | None, engine_flag("Longest prompt plus reply.", "what fits")] = None
     # A command runs one reply at a time, and more slots would only take memory from its context.
-    max_num_seqs: Annotated[int, _engine("Sequences to reserve state for.", True)] = 1
-    max_num_batched_tokens: Annotated[int | None, _engine("Prompt tokens in one step.", "2048")] = None
-    gpu_memory_utilization: Annotated[float | None, _engine("Share of each GPU to use.", "0.9")] = None
-    kv_cache_memory_bytes: Annotated[int | None, _engine("KV cache on each device.", "what is left")] = None
-    kernels: Annotated[str | None, _engine("auto, xla or pallas.", "auto")] = None
-    fp8_activations: Annotated[bool, _engine("Multiply FP8-block weights by FP8 activations.")] = False
-    load_format: Annotated[str | None, _engine("dummy makes random weights, for benchmarks.", "auto")] = None
+    max_num_seqs: Annotated[int, engine_flag("Sequences to reserve state for.", True)] = 1
+    max_num_batched_tokens: Annotated[int | None, engine_flag("Prompt tokens in one step.", "2048")] = None
+    gpu_memory_utilization: Annotated[float | None, engine_flag("Share of each GPU to use.", "0.9")] = None
+    kv_cache_memory_bytes: Annotated[int | None, engine_flag("KV cache on each device.", "what is left")] = None
+    kernels: Annotated[str | None, engine_flag("auto, xla or pallas.", "auto")] = None
+    fp8_activations: Annotated[bool, engine_flag("Multiply FP8-block weights by FP8 activations.")] = False
 
-    def start(self, model: str, prompt: str | Conversation, sampling: "SamplingFlags") -> LLM:
+
+@dataclass(frozen=True)
+class HostFlags(Flags):
+    coordinator: Annotated[str | None, _hosts("HOST:PORT of process 0, the same for all.")] = None
+    num_processes: Annotated[int | None, _hosts("Processes that share the model.")] = None
+    process_id: Annotated[int | None, _hosts("This one's number. Process 0 takes the requests.")] = None
+
+
+@dataclass(frozen=True)
+class EngineFlags(SizeFlags):
+    load_format: Annotated[str | None, engine_flag("dummy makes random weights, for benchmarks.", "auto")] = None
+
+    def start(self, model: str, prompt: str | Conversation, sampling: "SamplingFlags", hosts: HostFlags) -> LLM:
         """Load the model, unless it would refuse this request."""
 
         class CheckedLLM(LLM):
             def _check_before_loading(self) -> None:
                 self._requests.streamed(prompt, sampling.over(self.get_default_sampling_params()))
 
-        return CheckedLLM(model, **self.given())
+        return CheckedLLM(model, **self.given(), **hosts.given())
+
+    def follow(self, model: str, hosts: HostFlags) -> None:
+        """Do the part of a process other than 0, which has no requests of its own."""
+        LLM(model, **self.given(), **hosts.given()).follow()
 
 
 @dataclass(frozen=True)
@@ -84,7 +101,7 @@ class SamplingFlags(Flags):
 def expand_flags(command: Callable[..., None]) -> Callable[..., None]:
     """Show Typer a flag for each field of the command's `Flags` parameters, and hand the command those objects."""
     own = inspect.signature(command).parameters
-    groups = {name: p.annotation for name, p in own.items() if p.annotation in (EngineFlags, SamplingFlags)}
+    groups = {name: p.annotation for name, p in own.items() if Flags in getattr(p.annotation, "__mro__", ())}
     fields = {name: inspect.signature(group).parameters for name, group in groups.items()}
 
     def run(**values: Any) -> None:

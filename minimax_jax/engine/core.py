@@ -13,6 +13,7 @@ from minimax_jax.engine.scheduler import Scheduler
 from minimax_jax.engine.sequence import Chunk, Sequence
 from minimax_jax.engine.sizing import Capacity
 from minimax_jax.engine.steps import Scores
+from minimax_jax.hosts import ALONE, Hosts
 from minimax_jax.model.stack import MiniMax
 from minimax_jax.outputs import Logprob, TokenLogprobs
 from minimax_jax.sampling import NO_TOKEN
@@ -22,11 +23,11 @@ from minimax_jax.tokenizer import Tokenizer
 class Engine:
     """Not thread-safe: one thread adds sequences and steps."""
 
-    def __init__(self, model: MiniMax, tokenizer: Tokenizer | None, capacity: Capacity) -> None:
+    def __init__(self, model: MiniMax, tokenizer: Tokenizer | None, capacity: Capacity, hosts: Hosts = ALONE) -> None:
         self.stop_token_ids = model.stop_token_ids
         self.tokenizer = tokenizer
         self.capacity = capacity
-        self.runner = Runner(model, capacity)
+        self.runner = Runner(model, capacity, hosts)
         largest = self.runner.buckets[-1]
         self.scheduler = Scheduler(Allocator(capacity.pages, capacity.max_num_seqs), largest.tokens, largest.rows)
 

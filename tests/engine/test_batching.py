@@ -7,7 +7,7 @@ import pytest
 
 from minimax_jax import SamplingParams
 from minimax_jax.cache import bytes_per_device
-from minimax_jax.engine.runner import pack
+from minimax_jax.engine.packing import pack
 from tests import numpy_model
 from tests.support import compilations, greedy, random_prompts, small_llm, token_ids
 

@@ -11,7 +11,8 @@ from convert.dialects import parse_config
 from convert.tensors import expected_tensors
 from minimax_jax.cache import bytes_per_device
 from minimax_jax.engine.buckets import Bucket
-from minimax_jax.engine.runner import Programs, pack
+from minimax_jax.engine.packing import pack
+from minimax_jax.engine.programs import Programs
 from minimax_jax.engine.sizing import Limits, fit
 from minimax_jax.loading import LoadOptions, describe_model
 from minimax_jax.sharding import make_mesh

@@ -1,0 +1,65 @@
+"""The `plan` command."""
+
+import dataclasses
+import json
+import logging
+from dataclasses import dataclass
+from typing import Annotated, Any
+
+import typer
+
+from convert.outline import open_outline
+from minimax_jax.cli.options import SizeFlags, engine_flag, expand_flags
+from minimax_jax.engine.sizing import Limits
+from minimax_jax.loading import LoadOptions
+from minimax_jax.planning.compiling import STEPS, check_can_compile, compile_step
+from minimax_jax.planning.deployment import Deployment
+from minimax_jax.planning.gpus import GPUS
+from minimax_jax.planning.plan import make_plan
+from minimax_jax.planning.report import describe_plan, describe_step
+
+logger = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class PlanFlags(SizeFlags):
+    tensor_parallel_size: Annotated[int | None, engine_flag("GPUs that share the model.", "the fewest that fit")] = None
+    max_num_seqs: Annotated[int, engine_flag("Sequences that run at once.", True)] = Limits.max_num_seqs
+
+    def make(self, kind: type[Any]) -> Any:
+        """A dataclass of options, from the flags that are its fields."""
+        return kind(**{name: value for name, value in self.given().items() if name in kind.__dataclass_fields__})
+
+
+@expand_flags
+def plan(
+    model: Annotated[str, typer.Argument(help="A model's folder, its Hub id or its config.json.", show_default=False)],
+    engine: PlanFlags,
+    gpu: Annotated[str, typer.Option(help=f"One of {', '.join(GPUS)}.")] = "h100",
+    quantize: Annotated[str | None, typer.Option(help="fp8 plans for what convert --quantize fp8 makes.")] = None,
+    compile_: Annotated[bool, typer.Option("--compile", help="Compile the real steps too. It needs no GPU.")] = False,
+    as_json: Annotated[bool, typer.Option("--json", help="Print one JSON object.")] = False,
+) -> None:
+    """Say what fits on which GPUs, from the config alone."""
+    options, limits, outline = engine.make(LoadOptions), engine.make(Limits), open_outline(model)
+    deployment = Deployment(
+        config=outline.config, tensors=outline.tensors, gpu_name=gpu, quantize=quantize, options=options, limits=limits
+    )
+    if compile_:
+        check_can_compile(deployment)
+    if options.kernels == "pallas":
+        options.for_device(deployment.gpu.device_kind)
+    if options.tensor_parallel_size is None:
+        deployment = deployment.on_fewest()
+    result, compiled = make_plan(deployment), []
+    if not as_json:
+        print(*describe_plan(result), sep="\n", flush=True)
+    if compile_ and not result.fits:
+        logger.warning("Nothing was compiled, because the model does not fit.")
+    for step in STEPS if compile_ and result.fits else ():
+        logger.info("Compiling the %s step, which can take a minute or two", step)
+        compiled.append(compile_step(deployment, step))
+        if not as_json:
+            print(*describe_step(compiled[-1], result), sep="\n", flush=True)
+    if as_json:
+        print(json.dumps(dataclasses.asdict(result) | {"compiled": list(map(dataclasses.asdict, compiled))}, indent=2))

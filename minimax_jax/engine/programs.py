@@ -1,0 +1,35 @@
+"""The jitted steps of one model, real or described."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+
+from minimax_jax.engine import steps
+from minimax_jax.engine.sizing import Capacity, describe_state
+from minimax_jax.model.stack import MiniMax
+from minimax_jax.sharding import sharding
+
+
+class Programs:
+    """They take the model's weights as a flat list of arguments."""
+
+    def __init__(self, model: MiniMax, capacity: Capacity) -> None:
+        # Flattening a deep module takes milliseconds, so it is done once and not at every step.
+        self.weights, structure = jax.tree.flatten(model)
+        self.state = describe_state(model, capacity.kv_dtype, pages=capacity.pages, slots=capacity.max_num_seqs)
+        # Naming the shardings of the results keeps the next call's arguments spelled the same.
+        placed, everywhere = jax.tree.map(lambda x: x.sharding, self.state), sharding(model.mesh)
+
+        def with_weights(function: Callable[..., Any]) -> Callable[..., Any]:
+            def program(weights: list[jax.Array], *args: Any, **options: Any) -> Any:
+                return function(jax.tree.unflatten(structure, weights), *args, **options)
+
+            program.__name__ = function.__name__
+            return program
+
+        self.step = jax.jit(
+            with_weights(steps.step), static_argnames="decode", donate_argnums=1, out_shardings=(placed, everywhere)
+        )
+        self.score = jax.jit(with_weights(steps.score), out_shardings=everywhere)
+        self.remember = jax.jit(steps.remember, donate_argnums=0, out_shardings=placed.history)

@@ -1,0 +1,107 @@
+"""Starting `jax.distributed`, and connecting the processes to process 0."""
+
+import logging
+import os
+import re
+import secrets
+import socket
+from multiprocessing.connection import Client, Connection, Listener
+
+import jax
+import numpy as np
+from jax._src import xla_bridge
+from jax.experimental import multihost_utils
+
+from minimax_jax.errors import InputError, check_integer
+from minimax_jax.hosts.group import ALONE, Cluster, Hosts
+from minimax_jax.hosts.links import Links
+
+HEARTBEAT_SECONDS = 30
+"""A host that loses power closes no connection. JAX ends the others when it has been silent this long."""
+_KEY_BYTES = 32
+
+logger = logging.getLogger(__name__)
+
+
+def join(coordinator: str | None, num_processes: int | None, process_id: int | None) -> Hosts:
+    given = {"coordinator": coordinator, "num_processes": num_processes, "process_id": process_id}
+    if all(value is None for value in given.values()):
+        if jax.distributed.is_initialized() and jax.process_count() > 1:
+            raise InputError(
+                f"JAX already spans {jax.process_count()} processes. An LLM starts them itself: leave out "
+                "jax.distributed.initialize, and give it coordinator, num_processes and process_id."
+            )
+        return ALONE
+    if coordinator is None or num_processes is None or process_id is None:
+        absent = " and ".join(name for name, value in given.items() if value is None)
+        raise InputError(f"Several hosts need coordinator, num_processes and process_id. Give {absent} too.")
+
+    host, port = _parse(coordinator)
+    check_integer("num_processes", num_processes, least=1)
+    check_integer("process_id", process_id, least=0)
+    if process_id >= num_processes:
+        raise InputError(f"process_id is {process_id}, but {num_processes} processes count up to {num_processes - 1}.")
+    if num_processes == 1:
+        return ALONE
+    if jax.distributed.is_initialized() or xla_bridge.backends_are_initialized():
+        raise InputError("JAX has already started. An LLM on several hosts must come before any other use of it.")
+    if not process_id:
+        _check_can_listen(host, port)
+
+    logger.info("Process %d is waiting for all %d to meet at %s", process_id, num_processes, coordinator)
+    # This service would swallow SIGTERM.
+    jax.config.update("jax_enable_preemption_service", False)
+    jax.distributed.initialize(
+        coordinator,
+        int(num_processes),
+        int(process_id),
+        cluster_detection_method="deactivate",
+        coordinator_bind_address=coordinator,
+        heartbeat_timeout_seconds=HEARTBEAT_SECONDS,
+    )
+    peers = {0: _connect(host, process_id)} if process_id else _accept(host, num_processes - 1)
+    return Cluster(Links(process_id, {peer: _without_delay(connection) for peer, connection in peers.items()}))
+
+
+def _parse(coordinator: str) -> tuple[str, int]:
+    found = re.fullmatch(r"([\w.-]+):(\d+)", str(coordinator))
+    if not found or not 0 < int(found[2]) < 2**16:
+        raise InputError(f"coordinator must be HOST:PORT, with process 0's IPv4 address or name, not {coordinator!r}.")
+    return found[1], int(found[2])
+
+
+def _check_can_listen(host: str, port: int) -> None:
+    """JAX would crash instead."""
+    try:
+        socket.create_server((host, port)).close()
+    except OSError as error:
+        raise InputError(
+            f"Process 0 cannot listen at {host}:{port}: {error.strerror}. The coordinator must be an address of its "
+            "own host, with a free port."
+        ) from error
+
+
+def _accept(host: str, count: int) -> dict[int, Connection]:
+    key = secrets.token_bytes(_KEY_BYTES)
+    with Listener((host, 0), backlog=count, authkey=key) as listener:
+        _share([int(listener.address[1]), *key], is_source=True)
+        connections = [listener.accept() for _ in range(count)]
+    return {int(connection.recv_bytes()): connection for connection in connections}
+
+
+def _connect(host: str, process_id: int) -> Connection:
+    port, *key = _share([0] * (1 + _KEY_BYTES), is_source=False)
+    connection = Client((host, port), authkey=bytes(key))
+    connection.send_bytes(str(process_id).encode())
+    return connection
+
+
+def _share(numbers: list[int], is_source: bool) -> list[int]:
+    return multihost_utils.broadcast_one_to_all(np.array(numbers, np.int32), is_source).tolist()
+
+
+def _without_delay(connection: Connection) -> Connection:
+    """Otherwise TCP can hold a step's order back for 40 ms, hoping for more to send."""
+    with socket.socket(fileno=os.dup(connection.fileno())) as twin:
+        twin.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+    return connection

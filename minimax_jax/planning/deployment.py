@@ -1,0 +1,71 @@
+"""One way of running a model: which GPUs, how many, and with which options."""
+
+import functools
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+
+from jax.sharding import AbstractMesh
+
+from convert.config import ModelConfig
+from convert.quantisation import as_fp8
+from convert.tensors import TensorSpec, expected_tensors
+from minimax_jax.engine.sizing import Capacity, DoesNotFit, Limits, fit
+from minimax_jax.errors import check_choice
+from minimax_jax.loading import LoadOptions, describe_model
+from minimax_jax.model.stack import MiniMax
+from minimax_jax.planning.gpus import GPU, find_gpu
+from minimax_jax.sharding import MESH_AXES, AnyMesh, mesh_shape, workable_sizes
+
+MOST_GPUS = 64
+
+
+@dataclass(frozen=True, kw_only=True)
+class Deployment:
+    config: ModelConfig
+    tensors: Mapping[str, TensorSpec]
+    gpu_name: str = "h100"
+    quantize: str | None = None
+    """Plan for what `convert --quantize` would make of the model."""
+    options: LoadOptions = field(default_factory=LoadOptions)
+    limits: Limits = field(default_factory=Limits)
+
+    @property
+    def gpu(self) -> GPU:
+        return find_gpu(self.gpu_name)
+
+    @property
+    def memory(self) -> int:
+        """The bytes that the engine may take on each GPU."""
+        return int(self.gpu.memory * self.limits.gpu_memory_utilization)
+
+    @functools.cached_property
+    def model(self) -> MiniMax:
+        size = self.options.tensor_parallel_size or 1
+        shape = mesh_shape(self.config, size, self.options.expert_parallel_size, MOST_GPUS)
+        return self.describe(AbstractMesh(shape, MESH_AXES))
+
+    @functools.cached_property
+    def capacity(self) -> Capacity | None:
+        """What `LLM` would hold, or None if it would refuse for want of memory."""
+        try:
+            return fit(self.model, self.limits, self.memory)
+        except DoesNotFit:
+            return None
+
+    def describe(self, mesh: AnyMesh) -> MiniMax:
+        config, tensors = self.config, self.tensors
+        if self.quantize is not None:
+            check_choice("quantize", self.quantize, ["fp8"])
+            config = as_fp8(config)
+            tensors = expected_tensors(config, tensors["embed_tokens.weight"].dtype)
+        return describe_model(config, tensors, mesh, self.options)
+
+    def on(self, count: int) -> "Deployment":
+        return replace(self, options=replace(self.options, tensor_parallel_size=count))
+
+    def on_fewest(self) -> "Deployment":
+        """On the fewest GPUs that fit, or failing that on the most that divide the model."""
+        sizes = workable_sizes(self.config, self.options.expert_parallel_size, MOST_GPUS) or [MOST_GPUS]
+        # Hosts come with 1, 2, 4 or 8 GPUs, so another number would leave some idle.
+        whole_hosts = [size for size in sizes if 8 % size == 0 or size % 8 == 0] or sizes
+        return next((each for each in map(self.on, whole_hosts) if each.capacity), self.on(whole_hosts[-1]))

@@ -1,0 +1,112 @@
+"""The figures of a deployment, by the arithmetic that `LLM` itself uses. Their names are the keys of `plan --json`."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+
+from convert.shapes import weight_shapes
+from minimax_jax.engine.sizing import Capacity, footprint
+from minimax_jax.planning.deployment import Deployment
+from minimax_jax.planning.gpus import GPUS
+from minimax_jax.planning.traffic import decode_bytes
+from minimax_jax.sharding import ways
+from pallas_kernels.attention import PAGE_SIZE
+
+
+@dataclass(frozen=True, kw_only=True)
+class DecodeFloor:
+    batch: int
+    context: int
+    bytes_per_device: int
+    milliseconds: float
+
+
+@dataclass(frozen=True, kw_only=True)
+class Alternative:
+    """One change that makes the model fit, and the context that it then has."""
+
+    flags: str
+    max_model_len: int
+
+
+@dataclass(frozen=True, kw_only=True)
+class Plan:
+    parameters: int
+    gpu: str
+    tensor_parallel_size: int
+    expert_parallel_size: int
+    dtype: str
+    kv_cache_dtype: str
+    fits: bool
+
+    usable_bytes_per_device: int
+    weight_bytes_per_device: int
+    state_bytes_per_device: int
+    activation_bytes_per_device: int
+    kv_bytes_per_device: int
+    total_bytes_per_device: int
+    kv_bytes_per_token: int
+
+    kv_tokens: int
+    max_model_len: int
+    max_num_seqs: int
+    sequences_at_max_model_len: int
+    context_at_max_num_seqs: int
+    decode_floors: list[DecodeFloor]
+    alternatives: list[Alternative]
+
+
+def make_plan(deployment: Deployment) -> Plan:
+    model, limits, capacity = deployment.model, deployment.limits, deployment.capacity
+    needs, shapes = footprint(model, limits), weight_shapes(model.config, with_head=model.lm_head is not None)
+    pages, longest = (capacity.pages, capacity.max_model_len) if capacity else (0, 0)
+    shared_out = min(pages // limits.max_num_seqs * PAGE_SIZE, longest)
+    loads = dict.fromkeys([(1, min(PAGE_SIZE, longest)), (1, longest), (limits.max_num_seqs, shared_out)])
+    return Plan(
+        parameters=sum(map(math.prod, shapes.values())),
+        gpu=deployment.gpu_name,
+        tensor_parallel_size=model.mesh.size,
+        expert_parallel_size=ways(model.mesh, "experts"),
+        dtype=model.dtype.name,
+        kv_cache_dtype=needs.kv_dtype.name,
+        fits=capacity is not None,
+        usable_bytes_per_device=deployment.memory,
+        weight_bytes_per_device=needs.weights,
+        state_bytes_per_device=needs.states,
+        activation_bytes_per_device=needs.activations,
+        kv_bytes_per_device=pages * needs.page,
+        total_bytes_per_device=needs.fixed + pages * needs.page,
+        kv_bytes_per_token=needs.page // PAGE_SIZE,
+        kv_tokens=pages * PAGE_SIZE,
+        max_model_len=longest,
+        max_num_seqs=limits.max_num_seqs,
+        sequences_at_max_model_len=pages and min(pages // math.ceil(longest / PAGE_SIZE), limits.max_num_seqs),
+        context_at_max_num_seqs=shared_out,
+        decode_floors=[_floor(deployment, capacity, *load) for load in loads if capacity and load[1]],
+        alternatives=[] if capacity else list(_alternatives(deployment)),
+    )
+
+
+def _floor(deployment: Deployment, capacity: Capacity, batch: int, context: int) -> DecodeFloor:
+    moved = decode_bytes(deployment.model, capacity, batch, context)
+    milliseconds = round(1000 * moved / deployment.gpu.bandwidth, 3)
+    return DecodeFloor(batch=batch, context=context, bytes_per_device=moved, milliseconds=milliseconds)
+
+
+def _alternatives(asked: Deployment) -> Iterator[Alternative]:
+    def limited(**changes: object) -> Deployment:
+        return replace(asked, limits=replace(asked.limits, **changes))  # type: ignore[arg-type]
+
+    more = asked.on_fewest()
+    changes = {f"--tensor-parallel-size {more.options.tensor_parallel_size}": more}
+    if asked.model.config.weight_block is None:
+        changes["--quantize fp8"] = replace(asked, quantize="fp8")
+    if asked.limits.max_model_len and (shorter := limited(max_model_len=None)).capacity:
+        changes[f"--max-model-len {shorter.capacity.max_model_len}"] = shorter
+    changes["--kv-cache-dtype fp8"] = limited(kv_cache_dtype="fp8")
+    changes["--max-num-seqs 1"] = limited(max_num_seqs=1)
+    changes["--gpu-memory-utilization 0.95"] = limited(gpu_memory_utilization=0.95)
+    changes |= {f"--gpu {name}": replace(asked, gpu_name=name) for name in GPUS if GPUS[name].memory > asked.gpu.memory}
+    for flags, changed in changes.items():
+        if changed.capacity:
+            yield Alternative(flags=flags, max_model_len=changed.capacity.max_model_len)

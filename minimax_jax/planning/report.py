@@ -1,0 +1,45 @@
+"""A plan, told in lines of text."""
+
+from collections.abc import Iterator
+
+from minimax_jax.planning.compiling import CompiledStep
+from minimax_jax.planning.plan import Plan
+from minimax_jax.runtime import format_bytes
+
+
+def describe_plan(plan: Plan) -> Iterator[str]:
+    verdict = "fits" if plan.fits else "does not fit"
+    yield f"{plan.parameters:,} parameters: {verdict} on {plan.tensor_parallel_size} x {plan.gpu}"
+    yield f"Experts split {plan.expert_parallel_size} way(s), dtype {plan.dtype}, KV cache {plan.kv_cache_dtype}"
+    yield "\nEach GPU"
+    yield _row("Usable", plan.usable_bytes_per_device)
+    yield _row("Weights", plan.weight_bytes_per_device)
+    yield _row("States", plan.state_bytes_per_device, f"for {plan.max_num_seqs} sequence(s)")
+    yield _row("Activations", plan.activation_bytes_per_device, "set aside")
+    yield _row("KV cache", plan.kv_bytes_per_device, f"{plan.kv_tokens:,} tokens at {plan.kv_bytes_per_token:,} bytes")
+    if not plan.fits:
+        yield "\nAny one of these would fit" if plan.alternatives else "\nNo single change makes it fit."
+        yield from (f"  {each.flags:<32}context {each.max_model_len:,}" for each in plan.alternatives)
+        return
+
+    yield "\nRoom for"
+    loads = {plan.max_num_seqs: plan.context_at_max_num_seqs, plan.sequences_at_max_model_len: plan.max_model_len}
+    yield from (f"  {count} sequence(s) of {length:,} tokens" for count, length in sorted(loads.items()) if length)
+    yield "\nBandwidth floor of a decode step"
+    for floor in plan.decode_floors:
+        load = f"{floor.batch} x {floor.context:,} tokens"
+        yield f"  {load:<24}{floor.milliseconds:6.2f} ms to move {format_bytes(floor.bytes_per_device)} a GPU"
+
+
+def describe_step(step: CompiledStep, plan: Plan) -> Iterator[str]:
+    collectives = ", ".join(f"{count} {kind}" for kind, count in step.collectives.items()) or "none"
+    yield f"\nCompiled {step.step} step: {step.tokens} tokens in {step.rows} rows, {step.seconds:.0f} s"
+    yield _row("Arguments", step.argument_bytes, f"{format_bytes(step.in_place_bytes)} updated in place")
+    yield _row("Temporaries", step.temporary_bytes)
+    yield _row("In all", step.total_bytes, f"{step.total_bytes / plan.total_bytes_per_device:.1%} of the plan")
+    yield f"  Pallas launches: {step.kernel_launches}. Collectives: {collectives}"
+    yield f"  Copies of a weight or a cache: {len(step.copies) or 'none'}"
+
+
+def _row(name: str, count: int, remark: str = "") -> str:
+    return f"  {name:<12}{format_bytes(count):>11}  {remark}".rstrip()
