@@ -1,5 +1,6 @@
 """Small pieces that the Hopper kernels share. Mosaic GPU is slow to import, so only they import this."""
 
+from collections.abc import Callable
 from typing import Any, TypeAlias
 
 import jax
@@ -38,17 +39,24 @@ def product(a: Float[Ref, "M K"], b: Float[Ref, "K N"]) -> Float32[Array, "M N"]
 
 
 def product_from_registers(
-    a: Float[Array, "M K"], b: Float[Ref, "K N"], onto: Float32[Array, "M N"] | None = None
+    a: Float[Array, "M K"],
+    b: Float[Ref, "K N"],
+    onto: Float32[Array, "M N"] | None = None,
+    meanwhile: Callable[[], None] = lambda: None,
 ) -> Float32[Array, "M N"]:
-    """`onto + a @ b`, awaited like `product`."""
+    """`onto + a @ b`, awaited like `product`. `meanwhile` runs between issuing it and waiting."""
     if jax.__version_info__ < (0, 12) and target_kind() == "cpu":
         # That interpreter's wgmma takes neither `a` nor `onto` from registers. The compiler's takes both.
         result = jnp.dot(a, b[...], preferred_element_type=jnp.float32)
         plgpu.commit_smem()
+        meanwhile()
         return result if onto is None else onto + result
-    if onto is None:
-        return product(a, b)
-    return pl.run_state(lambda accumulator: plgpu.wgmma(accumulator, a, b))(plgpu.ACC.init(onto))
+
+    def multiply(accumulator: Ref) -> None:
+        plgpu.wgmma(accumulator, a, b)
+        meanwhile()
+
+    return pl.run_state(multiply)(plgpu.ACC.init(zeros((a.shape[0], b.shape[1])) if onto is None else onto))
 
 
 def store_small(destination: Ref, values: Array) -> None:

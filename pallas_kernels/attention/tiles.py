@@ -14,10 +14,10 @@ class Tiles:
     decode_stages: int = tunable(1, among=(1, 2, 3), timed_by="paged decode")
     # The fewest pages worth a block, which costs a partial result to write and to merge.
     decode_pages: int = tunable(2, among=(1, 2, 4), timed_by="paged decode")
-    # Tiles of 32 KiB for keys and values in a prefill block. With an FP8 cache, one of them holds the bytes as loaded.
-    prefill_tiles: int = tunable(5, among=(4, 5), timed_by="paged prefill")
     # The most partial results that the merge loads at once.
     merge_splits: int = tunable(32, among=(16, 32, 64), timed_by="paged decode")
+    # Pages of 16 bits in a prefill block's shared memory.
+    prefill_stages: int = tunable(3, among=(2, 3), timed_by="paged prefill")
 
     multiprocessors: int = 132
 
@@ -25,6 +25,10 @@ class Tiles:
         """Decode blocks that fit in a multiprocessor's shared memory, for a cache with numbers of this many bytes."""
         kibibytes = 32 * itemsize * self.decode_stages + (32 if itemsize == 1 else 0) + 12
         return 228 // kibibytes
+
+    def prefill_ring(self, itemsize: int) -> int:
+        """An FP8 cache has room for only two stages beside the page as it was loaded."""
+        return 2 if itemsize == 1 else self.prefill_stages
 
 
 TILES = Tiles()

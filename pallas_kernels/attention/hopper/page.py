@@ -1,6 +1,5 @@
 """What the kernels do to one page of one head's keys or values in shared memory. The caller commits the writes."""
 
-import itertools
 import math
 
 import jax.numpy as jnp
@@ -13,13 +12,15 @@ from pallas_kernels.attention.pages import PAGE_SIZE
 from pallas_kernels.attention.tiles import HEAD_DIM
 from pallas_kernels.mosaic import WGMMA, Ref, iota
 
+Scalar = Int32[Array, ""]
+
 PAGE = (PAGE_SIZE, HEAD_DIM)
 # Turns a product of a query and a key into a power of two.
 TO_EXPONENT = HEAD_DIM**-0.5 * math.log2(math.e)
 
 # A page is rewritten a quarter at a time, so that a loading warpgroup's few registers are enough.
 _PIECE = 64
-_PIECES = list(itertools.product(*([pl.ds(first, _PIECE) for first in range(0, size, _PIECE)] for size in PAGE)))
+_COLUMNS = [pl.ds(first, _PIECE) for first in range(0, HEAD_DIM, _PIECE)]
 
 
 def fetch(stored: Ref, scales: Ref | None, index: tuple[Array, Array], tile: Ref, tile_scales: Ref, done: Ref) -> None:
@@ -32,14 +33,22 @@ def fetch(stored: Ref, scales: Ref | None, index: tuple[Array, Array], tile: Ref
 def widen(narrow: Float[Ref, "keys dim"], scales: Float32[Ref, " keys"], wide: Float[Ref, "keys dim"]) -> None:
     """Turn FP8 rows and their scales into 16-bit numbers."""
     layout = plgpu.Layout.WGMMA_UPCAST_4X  # A thread holds eight neighbours, so its loads and stores are wide.
-    for rows, columns in _PIECES:
-        piece = plgpu.load(narrow.at[rows, columns], layout=layout).astype(jnp.float32)
+
+    @pl.loop(0, PAGE_SIZE // _PIECE)
+    def _(band: Scalar) -> None:
+        rows = pl.ds(band * _PIECE, _PIECE)
         factors = plgpu.load(scales.at[rows], layout=layout.reduce(1))
-        wide[rows, columns] = (piece * lax.broadcast_in_dim(factors, piece.shape, (0,))).astype(wide.dtype)
+        for columns in _COLUMNS:
+            piece = plgpu.load(narrow.at[rows, columns], layout=layout).astype(jnp.float32)
+            wide[rows, columns] = (piece * lax.broadcast_in_dim(factors, piece.shape, (0,))).astype(wide.dtype)
 
 
-def clear_tail(values: Float[Ref, "keys dim"], live: Int32[Array, ""]) -> None:
-    """Zero the rows from `live` on. A weight of zero would not stop a NaN in an unwritten position."""
-    for rows, columns in _PIECES:
-        piece = plgpu.load(values.at[rows, columns], layout=WGMMA)
-        values[rows, columns] = jnp.where(iota(piece.shape, 0) < live - rows.start, piece, 0.0)
+def clear_tail(values: Float[Ref, "keys dim"], live: Scalar) -> None:
+    """Zero the rows from `live` on, if any. A weight of zero would not stop a NaN in an unwritten position."""
+
+    @pl.loop(lax.div(jnp.maximum(live, 0), _PIECE), PAGE_SIZE // _PIECE)
+    def _(band: Scalar) -> None:
+        rows = pl.ds(band * _PIECE, _PIECE)
+        for columns in _COLUMNS:
+            piece = plgpu.load(values.at[rows, columns], layout=WGMMA)
+            values[rows, columns] = jnp.where(iota(piece.shape, 0) < live - rows.start, piece, 0.0)

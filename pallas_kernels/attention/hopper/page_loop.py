@@ -22,15 +22,14 @@ from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jax.typing import DTypeLike
-from jaxtyping import Array, Float, Float32, Int32
+from jaxtyping import Array, Float, Float32
 
-from pallas_kernels.attention.hopper.page import PAGE, TO_EXPONENT, clear_tail, fetch, widen
+from pallas_kernels.attention.hopper.page import PAGE, TO_EXPONENT, Scalar, clear_tail, fetch, widen
 from pallas_kernels.attention.pages import PAGE_SIZE, KVPages
 from pallas_kernels.attention.softmax import MASKED
 from pallas_kernels.attention.tiles import HEAD_DIM
 from pallas_kernels.mosaic import WGMMA, Ref, iota, product, product_from_registers, zeros
 
-Scalar = Int32[Array, ""]
 Locate = Callable[[Scalar], tuple[Scalar, Scalar]]
 """From a place in the list to its page, and to how many of that page's first positions are visible."""
 
@@ -141,7 +140,7 @@ def _weighted_values(
     if scratch.value_scales is not None:
         widen(values, scratch.value_scales.at[stage], scratch.wide_values)
         values = scratch.wide_values
-    pl.when(live < PAGE_SIZE)(lambda: clear_tail(values, live))
+    clear_tail(values, live)
     plgpu.commit_smem()
     return product(values.transpose((1, 0)), scratch.weights.transpose((1, 0)))
 
