@@ -30,6 +30,11 @@ class Unsupported(ValueError):
     """The kernels were asked for by name, and cannot run."""
 
 
+def check_kernels(kernels: Kernels) -> None:
+    if kernels not in get_args(Kernels):
+        raise ValueError(f"kernels must be 'auto', 'xla' or 'pallas', got {kernels!r}")
+
+
 def narrow(kernels: Kernels, device_kind: str) -> Kernels:
     """Settle for a whole model what does not depend on the op: on most devices no kernel can run."""
     cause = _platform_obstacle(kernels, device_kind)
@@ -60,8 +65,7 @@ def select(
     `obstacle(*settings)` says why the op's kernels cannot take these shapes or dtypes, or is None if they can.
     `sample(choice, *settings)` runs one implementation on a small fixed input.
     """
-    if kernels not in get_args(Kernels):
-        raise ValueError(f"kernels must be 'auto', 'xla' or 'pallas', got {kernels!r}")
+    check_kernels(kernels)
     return _select(op, kernels, obstacle, sample, settings, device.device_kind if device else target_kind())
 
 

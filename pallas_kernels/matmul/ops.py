@@ -1,11 +1,18 @@
-"""The public products: their contract, the checks of their arguments, and the choice of implementation."""
+"""The public products: their contract, the checks of their arguments, and their gradients."""
 
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
 from jaxtyping import Array, Float, Float32, Int
 
-from pallas_kernels.dispatch import Kernels
-from pallas_kernels.matmul import dense, xla
+from pallas_kernels.dispatch import Choice, Kernels, check_kernels
+from pallas_kernels.matmul import xla
 from pallas_kernels.matmul.dense import MLPWeights, SwiGLU
-from pallas_kernels.matmul.quantized import Weight, format_of
+from pallas_kernels.matmul.quantized import QuantizedWeight, Weight, format_of
+from pallas_kernels.matmul.selection import implementation, select_kernels
 
 _SILU = SwiGLU()
 
@@ -13,9 +20,9 @@ _SILU = SwiGLU()
 def linear(
     x: Float[Array, "tokens in"], weight: Weight, *, kernels: Kernels = "auto", fp8_activations: bool = False
 ) -> Float32[Array, "tokens out"]:
-    """`x @ weight.T`, for a weight stored [out, in]."""
-    _check_formats([weight], fp8_activations)
-    return dense.matmul(x, weight, fp8_activations)
+    """`x @ weight.T`, for a weight stored [out, in]. A weight that is not quantised is always an XLA dot."""
+    _check(x, [weight], 2, fp8_activations)
+    return _run(_dense_choice(kernels, x, [weight], fp8_activations), "linear", (fp8_activations,), x, weight)
 
 
 def mlp(
@@ -26,9 +33,9 @@ def mlp(
     kernels: Kernels = "auto",
     fp8_activations: bool = False,
 ) -> Float32[Array, "tokens hidden"]:
-    """`activation(x @ gate.T, x @ up.T) @ down.T`."""
-    _check_formats(list(weights), fp8_activations)
-    return dense.mlp(x, weights, activation, fp8_activations)
+    """`activation(x @ gate.T, x @ up.T) @ down.T`. If no weight is quantised these are always XLA dots."""
+    _check(x, weights, 2, fp8_activations)
+    return _run(_dense_choice(kernels, x, weights, fp8_activations), "mlp", (activation, fp8_activations), x, weights)
 
 
 def routed_mlp(
@@ -42,13 +49,61 @@ def routed_mlp(
     kernels: Kernels = "auto",
     fp8_activations: bool = False,
 ) -> Float32[Array, "tokens hidden"]:
-    """Each token's chosen experts' outputs, summed by their shares. A choice outside the stack is skipped."""
-    _check_formats(list(weights), fp8_activations)
-    size = xla.tile_size(*experts.shape, total_experts or weights.gate.shape[0])
-    return xla.routed_mlp(x, experts, shares, weights, size, activation, fp8_activations)
+    """Each token's chosen experts' outputs, summed by their shares. A choice outside the stack is skipped.
+
+    If the stack is one device's part of `total_experts`, saying so gives tiles of the right size.
+    """
+    _check(x, weights, 3, fp8_activations)
+    if experts.ndim != 2 or len(experts) != len(x) or shares.shape != experts.shape or 0 in experts.shape:
+        raise ValueError(
+            f"experts and shares must both be [tokens, chosen] and not empty, for {len(x)} tokens; "
+            f"got {list(experts.shape)} and {list(shares.shape)}"
+        )
+    settings = activation, total_experts or weights.gate.shape[0], fp8_activations
+    choice = select_kernels(kernels, x.dtype, weights, fp8_activations)
+    return _run(choice, "routed_mlp", settings, x, experts.astype(jnp.int32), shares, weights)
 
 
-def _check_formats(weights: list[Weight], fp8_activations: bool) -> None:
+def _dense_choice(kernels: Kernels, x: Array, weights: Sequence[Weight], fp8_activations: bool) -> Choice:
+    if len(x) and any(isinstance(weight, QuantizedWeight) for weight in weights):
+        return select_kernels(kernels, x.dtype, weights, fp8_activations)
+    check_kernels(kernels)
+    return "xla"  # On a GPU that is cuBLAS, which is the right kernel.
+
+
+def _run(choice: Choice, op: str, settings: tuple[Any, ...], *arrays: Any) -> Array:
+    return getattr(xla, op)(*arrays, *settings) if choice == "xla" else _on_kernel(op, settings, *arrays)
+
+
+@functools.partial(jax.jit, static_argnums=(0, 1))
+def _launch(op: str, settings: tuple[Any, ...], *arrays: Any) -> Array:
+    return getattr(implementation("pallas"), op)(*arrays, *settings)
+
+
+@functools.partial(jax.custom_vjp, nondiff_argnums=(0, 1))
+def _on_kernel(op: str, settings: tuple[Any, ...], *arrays: Any) -> Array:
+    return _launch(op, settings, *arrays)
+
+
+def _forward(op: str, settings: tuple[Any, ...], *arrays: Any) -> tuple[Array, tuple[Any, ...]]:
+    return _on_kernel(op, settings, *arrays), arrays
+
+
+def _backward(op: str, settings: tuple[Any, ...], arrays: tuple[Any, ...], d_out: Array) -> tuple[Any, ...]:
+    return jax.vjp(functools.partial(_run, "xla", op, settings), *arrays)[1](d_out)
+
+
+_on_kernel.defvjp(_forward, _backward)
+
+
+def _check(x: Array, weights: Sequence[Weight], axes: int, fp8_activations: bool) -> None:
+    shapes = [list(weight.shape) for weight in weights]
+    if x.ndim != 2 or len(shapes[0]) != axes or shapes[0][-1] != x.shape[1]:
+        expected = "[experts, out, in]" if axes == 3 else "[out, in]"
+        raise ValueError(f"x must be [tokens, in] and the weights {expected}, got {list(x.shape)} and {shapes[0]}")
+    *stack, width, hidden = shapes[0]
+    if shapes[1:] not in ([], [shapes[0], [*stack, hidden, width]]):
+        raise ValueError(f"gate and up must have one shape, and down its transpose; got {shapes}")
     for name in map(format_of, weights):
         if fp8_activations and name != "FP8 blocks":
             raise ValueError(f"fp8_activations=True needs weights in FP8 blocks, and these are {name}")

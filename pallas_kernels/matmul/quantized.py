@@ -50,6 +50,12 @@ def format_of(weight: Weight) -> str:
     return "MXFP8" if weight.scales.dtype == jnp.float8_e8m0fnu else "FP8 blocks"
 
 
+def activation_group(weight: Weight) -> int:
+    """How many columns of FP8 activations share a scale in a product with `weight`."""
+    assert isinstance(weight, QuantizedWeight)
+    return math.gcd(weight.block[1], 128)
+
+
 def quantize_activations(
     x: Float[Array, "rows in"], group: int
 ) -> tuple[Float[Array, "rows in"], Float32[Array, "rows in/group"]]:
@@ -62,8 +68,7 @@ def quantize_activations(
 
 def round_to_fp8(x: Float[Array, "rows in"], weight: Weight) -> Float32[Array, "rows in"]:
     """What `x` is worth once quantised for a product with `weight`. Gradients pass through as if it were exact."""
-    assert isinstance(weight, QuantizedWeight)
-    x, group = x.astype(jnp.float32), math.gcd(weight.block[1], 128)
+    x, group = x.astype(jnp.float32), activation_group(weight)
     # The barrier keeps XLA from cancelling the two casts.
     values, scales = lax.optimization_barrier(quantize_activations(lax.stop_gradient(x), group))
     return values.astype(jnp.float32) * scales.repeat(group, axis=1) + (x - lax.stop_gradient(x))

@@ -15,7 +15,10 @@ from jaxtyping import Array, Float, Float32, Int
 
 from pallas_kernels.compat import pin_to_loop
 from pallas_kernels.matmul.dense import MLPWeights, SwiGLU, mlp
+from pallas_kernels.matmul.dense import matmul as linear
 from pallas_kernels.matmul.quantized import QuantizedWeight
+
+__all__ = ["linear", "mlp", "routed_mlp"]
 
 Carry = TypeVar("Carry")
 
@@ -31,13 +34,16 @@ class _Tile(NamedTuple):
     weights: MLPWeights
 
 
-def tile_size(tokens: int, chosen: int, experts: int) -> int:
-    """A tile with room for an average expert's tokens twice over, so that most weights are read once."""
-    return min(tokens, next((size for size in (4, 8, 16, 32, 64) if size * experts >= 2 * tokens * chosen), 128))
+def routed_mlp(
+    x: Array, experts: Array, shares: Array, weights: MLPWeights, activation: SwiGLU, total: int, fp8_activations: bool
+) -> Float32[Array, "tokens hidden"]:
+    # Room for the tokens of an average one of the `total` experts twice over, so that most weights are read once.
+    size = min(len(x), next((size for size in (4, 8, 16, 32, 64) if size * total >= 2 * experts.size), 128))
+    return tiled_mlp(x, experts, shares, weights, size, activation, fp8_activations)
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(4, 5, 6))
-def routed_mlp(
+def tiled_mlp(
     x: Float[Array, "tokens hidden"],
     experts: Int[Array, "tokens chosen"],
     shares: Float32[Array, "tokens chosen"],
@@ -46,8 +52,6 @@ def routed_mlp(
     activation: SwiGLU,
     fp8_activations: bool = False,
 ) -> Float32[Array, "tokens hidden"]:
-    """Each token's chosen experts' outputs, summed by their shares. A choice outside the stack is skipped."""
-
     def add(out: Array, tile: _Tile) -> Array:
         outputs = mlp(tile.x, tile.weights, activation, fp8_activations)
         return out.at[tile.tokens].add(tile.shares[:, None] * outputs, mode="drop")
@@ -94,7 +98,7 @@ def _fold_tiles(
 def _forward(
     x: Array, experts: Array, shares: Array, weights: MLPWeights, size: int, activation: SwiGLU, fp8_activations: bool
 ) -> tuple[Array, tuple]:
-    return routed_mlp(x, experts, shares, weights, size, activation, fp8_activations), (x, experts, shares, weights)
+    return tiled_mlp(x, experts, shares, weights, size, activation, fp8_activations), (x, experts, shares, weights)
 
 
 def _backward(
@@ -124,4 +128,4 @@ def _backward(
     return d_x, None, d_shares.reshape(experts.shape), d_weights
 
 
-routed_mlp.defvjp(_forward, _backward)
+tiled_mlp.defvjp(_forward, _backward)

@@ -37,7 +37,7 @@ def test_routed_experts_match_a_float64_loop(routing, size):
     for stack in weights:
         stack[~np.isin(np.arange(5), chosen)] = np.nan
     np.testing.assert_allclose(
-        jax.jit(xla.routed_mlp, static_argnums=(4, 5))(X, chosen, SHARES, weights, size, SwiGLU()), expected, atol=1e-5
+        jax.jit(xla.tiled_mlp, static_argnums=(4, 5))(X, chosen, SHARES, weights, size, SwiGLU()), expected, atol=1e-5
     )
 
 
@@ -71,5 +71,5 @@ def test_only_the_chosen_experts_are_ever_widened(dtype):
     stack = jax.ShapeDtypeStruct((256, 128, 128), dtype)
     weight = QuantizedWeight(stack, np.ones((256, 1, 1), np.float32)) if dtype == jnp.float8_e4m3fn else stack
     arguments = np.ones((TOKENS, 128), jnp.bfloat16), ROUTINGS["random"], SHARES, MLPWeights(weight, weight, weight)
-    compiled = jax.jit(xla.routed_mlp, static_argnums=(4, 5)).lower(*arguments, 8, SwiGLU()).compile()
+    compiled = jax.jit(xla.tiled_mlp, static_argnums=(4, 5)).lower(*arguments, 8, SwiGLU()).compile()
     assert compiled.memory_analysis().temp_size_in_bytes < stack.size / 4

@@ -1,0 +1,70 @@
+"""Every tile size of the matmul kernel."""
+
+import dataclasses
+import math
+from typing import NamedTuple
+
+from pallas_kernels.matmul.quantized import QuantizedWeight, Weight, activation_group
+from pallas_kernels.tuning import tunable
+
+SLAB = 64  # rows of a weight in one wgmma
+CHUNK = 64  # columns of a slab that are widened at once
+CONSUMERS = 2  # warpgroups of a block that multiply
+
+
+class Tiling(NamedTuple):
+    """How one product is cut into items, each of which is one tile of tokens times some slabs of its expert."""
+
+    tokens: int  # in a tile
+    slabs: int  # of each matrix, for each consumer
+    depth: int  # columns in a step
+    splits: int  # items that share the columns between them
+    stages: int  # steps in shared memory at once
+    band: int  # tiles that take turns, so that items which run together find both operands in L2
+    blocks: int
+
+
+@dataclasses.dataclass
+class Tiles:
+    most_tokens: int = tunable(128, among=(64, 128), timed_by="matmul prefill")
+    band: int = tunable(7, among=(1, 5, 7, 13), timed_by="matmul prefill")  # coprime with 132, or blocks would idle
+    row_bytes: int = tunable(256, among=(128, 256), timed_by="matmul decode")  # of a weight, in a small tile's step
+    most_stages: int = tunable(8, among=(2, 4, 8), timed_by="matmul decode")
+    least_split: int = tunable(512, among=(256, 512, 1024), timed_by="matmul decode")  # columns
+
+    least_tokens: int = 8
+    small_tokens: int = 32  # up to here a product waits for memory, not for the tensor cores
+    multiprocessors: int = 132
+    shared_bytes: int = 226 * 1024
+    ranked_together: int = 256  # choices that are compared pair by pair
+
+    def tokens(self, expected: int) -> int:
+        """The smallest tile that holds this many tokens, or else the largest."""
+        return min(self.most_tokens, max(self.least_tokens, 1 << (expected - 1).bit_length()))
+
+    def tiling(self, weight: Weight, matrices: int, tokens: int, tiles: int, busy: int, fp8: bool) -> Tiling:
+        """For one or two matrices like `weight`, and `tiles` tiles of which `busy` are expected to have an expert."""
+        features, columns = weight.shape[-2:]
+        values = weight.values if isinstance(weight, QuantizedWeight) else weight
+        weight_bytes = values.dtype.itemsize * values.shape[-1] / columns
+        small = tokens <= self.small_tokens
+        deepest = min(256, int(self.row_bytes / weight_bytes)) if small else min(128, int(128 / weight_bytes))
+        depth = activation_group(weight) if fp8 else math.gcd(columns, deepest)
+        steps = columns // depth
+
+        def items(slabs: int) -> int:
+            return math.ceil(features / (CONSUMERS * slabs * SLAB))
+
+        # Two slabs halve the traffic in x, and one makes twice the items.
+        slabs = 2 if matrices == 1 and not small and busy * items(2) >= self.multiprocessors else 1
+        spare = min(self.multiprocessors // (busy * items(slabs)), columns // self.least_split)
+        splits = max(count for count in range(1, max(spare, 1) + 1) if steps % count == 0)
+
+        stage = CONSUMERS * matrices * slabs * SLAB * depth * weight_bytes + tokens * (depth + 16 if fp8 else 2 * depth)
+        staged_output = CONSUMERS * tokens * SLAB * 2 if matrices == 2 else 0
+        stages = min(self.most_stages, int((self.shared_bytes - staged_output) // stage))
+        blocks = min(self.multiprocessors, tiles * items(slabs) * splits)
+        return Tiling(tokens, slabs, depth, splits, stages, 1 if small else min(self.band, tiles), blocks)
+
+
+TILES = Tiles()
