@@ -9,7 +9,19 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Int
 
+from pallas_kernels.attention.pages import PAGE_SIZE
+
 PerRow = Int[Array, " rows"]
+
+
+def within_bounds(
+    tokens: int, page_table: Int[Array, "rows pages"], starts: PerRow, lengths: PerRow, context: PerRow
+) -> tuple[Int[Array, "rows pages"], PerRow, PerRow, PerRow]:
+    """As int32, less any tokens past the end of the axis or of the table, since the kernels check no bounds."""
+    page_table, starts, lengths, context = (x.astype(jnp.int32) for x in (page_table, starts, lengths, context))
+    capacity = page_table.shape[1] * PAGE_SIZE
+    starts, context = jnp.clip(starts, 0, tokens), jnp.clip(context, 0, capacity)
+    return page_table, starts, jnp.clip(lengths, 0, jnp.minimum(tokens - starts, capacity - context)), context
 
 
 def locate_tokens(

@@ -119,7 +119,8 @@ def _fit_range(
 def gather(stored: Array, index: tuple[Any, ...], step: Int[Array, ""], block_size: int = PAGE_SIZE) -> Array:
     """In step `step` of a loop: `stored[index]`, with the pages seen as [pages, heads, blocks, block_size, ...]."""
     blocks = pin_to_loop(stored, step).reshape(*stored.shape[:2], -1, block_size, *stored.shape[3:])
-    return lax.bitcast_convert_type(blocks.at[index].get(mode="clip"), number_format(stored))
+    found = blocks.at[index].get(mode="clip", wrap_negative_indices=False)
+    return lax.bitcast_convert_type(found, number_format(stored))
 
 
 def read_blocks(

@@ -10,7 +10,7 @@ MAX_GROUP = 16
 
 @dataclasses.dataclass
 class Tiles:
-    # Pages in a decode block's shared memory. With one, three blocks share a multiprocessor and hide each other's waits.
+    # Pages in a decode block's shared memory. With one, two blocks share a multiprocessor and hide each other's waits.
     decode_stages: int = tunable(1, among=(1, 2, 3), timed_by="paged decode")
     # The fewest pages worth a block, which costs a partial result to write and to merge.
     decode_pages: int = tunable(2, among=(1, 2, 4), timed_by="paged decode")
@@ -22,9 +22,9 @@ class Tiles:
     multiprocessors: int = 132
 
     def decode_blocks(self, itemsize: int) -> int:
-        """Decode blocks that fit in a multiprocessor's shared memory, for a cache with numbers of this many bytes."""
+        """Decode blocks that fit in a multiprocessor, for a cache with numbers of this many bytes."""
         kibibytes = 32 * itemsize * self.decode_stages + (32 if itemsize == 1 else 0) + 12
-        return 228 // kibibytes
+        return min(228 // kibibytes, 2)  # The registers allow no more.
 
     def prefill_ring(self, itemsize: int) -> int:
         """An FP8 cache has room for only two stages beside the page as it was loaded."""

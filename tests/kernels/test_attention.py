@@ -1,41 +1,167 @@
+"""One suite for the XLA version and the kernels. `python -m tests.kernels.test_attention` prints their errors."""
+
+import contextlib
+import dataclasses
+
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from pallas_kernels.attention import empty_pages, write_pages, xla
-from tests.kernels.paged import DIM, HEADS, KV_HEADS, attention, random_contents, scattered_cache
+from pallas_kernels.attention import empty_pages, paged_decode, paged_prefill, selection, write_pages, xla
+from pallas_kernels.attention.tiles import TILES
+from tests.interpreter import needs_pallas, race_free
+from tests.kernels.paged import DIM, HEADS, KV_HEADS, attention, random_contents, scattered_cache, stored_contents
+
+BF16, F16, F32, E4M3, E5M2 = jnp.bfloat16, jnp.float16, jnp.float32, jnp.float8_e4m3fn, jnp.float8_e5m2
+BOUND = 0.005
+INTERPRETED = [pytest.mark.interpreted, needs_pallas]
 
 
-@pytest.fixture(params=[1, 2], ids=["a page a step", "two pages a step"])
-def _pages_per_step(request, monkeypatch):
-    monkeypatch.setattr(xla, "_pages_per_step", lambda: request.param)
+@pytest.fixture(params=["xla", pytest.param("pallas", marks=INTERPRETED)])
+def kernels(request):
+    with race_free() if request.param == "pallas" else contextlib.nullcontext():
+        yield request.param
 
 
-@pytest.mark.usefixtures("_pages_per_step")
-@pytest.mark.parametrize(("dtype", "tolerance"), [(jnp.float32, 1e-5), (jnp.bfloat16, 0.03)])
-def test_decode_around_page_edges(dtype, tolerance):
-    random, ends = np.random.RandomState(0), np.array([1, 127, 0, 128, 129, 640])
-    sequences = random_contents(random, ends)
-    cache, table = scattered_cache(sequences, dtype)
-    q = random.randn(len(ends), HEADS, DIM).astype(dtype)
-    out = jax.jit(lambda *args: xla.paged_decode(*args))(q, cache, table, ends)
-    for row, (k, v, _) in enumerate(sequences):
-        np.testing.assert_allclose(out[row], attention(q[row, None], k, v)[0] if len(k) else 0, atol=tolerance)
+@pytest.fixture
+def retile(monkeypatch):
+    """Set tile sizes, which are read when an op is traced. `xla_pages` is the XLA version's pages a step."""
+
+    def apply(xla_pages=1, **sizes):
+        monkeypatch.setattr(xla, "_pages_per_step", lambda: xla_pages)
+        for name, size in sizes.items():
+            monkeypatch.setattr(TILES, name, size)
+        jax.clear_caches()
+
+    yield apply
+    jax.clear_caches()
 
 
-@pytest.mark.usefixtures("_pages_per_step")
-def test_prefill_of_packed_sequences_with_gaps_and_cached_prefixes():
-    random = np.random.RandomState(0)
-    starts, lengths, context = np.array([[0, 3, 3, 140, 440], [1, 0, 130, 300, 5], [0, 0, 127, 300, 0]])
-    sequences = random_contents(random, context + lengths)
-    cache, table = scattered_cache(sequences)
-    q, expected = np.full((450, HEADS, DIM), np.nan, np.float32), np.zeros((450, HEADS, DIM))
-    for start, length, (k, v, _) in zip(starts, lengths, sequences, strict=True):
-        q[start : start + length] = random.randn(length, HEADS, DIM)
-        expected[start : start + length] = attention(q[start : start + length], k, v)
-    out = jax.jit(lambda *args: xla.paged_prefill(*args))(q, cache, table, starts, lengths, context)
-    np.testing.assert_allclose(out, expected, atol=1e-5)
+@dataclasses.dataclass
+class Problem:
+    """Packed sequences, with NaN in every gap and unwritten position, and pages that do not exist in the table."""
+
+    spans: list
+    tokens: int
+    group: int = 1
+    kv_heads: int = 1
+    dtype: type = BF16
+    stored: type = BF16
+    sharpness: float = 1
+
+    def __post_init__(self):
+        random = np.random.RandomState(0)
+        self.starts, self.lengths, self.context = np.array(self.spans).T
+        sequences = random_contents(random, self.context + self.lengths, 128, kv_heads=self.kv_heads)
+        for each in sequences:  # No two positions of an FP8 cache have like scales.
+            each.k[...] *= random.uniform(0.5, 1.5, (*each.k.shape[:2], 1))
+            each.v[...] *= random.uniform(0.5, 1.5, (*each.v.shape[:2], 1))
+        longest = max(self.context + self.lengths)
+        self.cache, self.table = scattered_cache(sequences, self.stored, width=longest // 128 + 2)
+        self.q = np.full((self.tokens, self.group * self.kv_heads, 128), np.nan, self.dtype)
+        for start, length, _ in self.spans:
+            self.q[start : start + length] = self.sharpness * random.randn(length, *self.q.shape[1:])
+
+    @classmethod
+    def decoding(cls, ends, **options):
+        return cls([(row, min(end, 1), max(end - 1, 0)) for row, end in enumerate(ends)], len(ends), **options)
+
+    def prefill(self, kernels):
+        return paged_prefill(self.q, self.cache, self.table, self.starts, self.lengths, self.context, kernels=kernels)
+
+    def decode(self, kernels):
+        return paged_decode(self.q, self.cache, self.table, self.context + self.lengths, kernels=kernels)
+
+    def error(self, out, rows=slice(None)):
+        """The worst relative error of a sequence, against float64 on the numbers in the cache. Gaps must be zero."""
+        assert out.dtype == F32
+        out, errors = np.asarray(out), []
+        assert not out[np.isnan(np.float32(self.q[:, 0, 0]))].any()
+        for (start, length, context), pages in zip(self.spans[rows], self.table[rows], strict=True):
+            if length:
+                own = slice(start, start + length)
+                expected = attention(self.q[own], *stored_contents(self.cache, pages, context + length))
+                errors.append(np.linalg.norm(out[own] - expected) / np.linalg.norm(expected))
+        return np.max(errors)
+
+
+EDGES = [1, 127, 0, 128, 129, 640]
+# An empty sequence, three that share a tile, one across two tiles, gaps, and a tile that is all gap.
+PACKED = [(1, 1, 0), (3, 0, 0), (3, 70, 127), (75, 150, 300), (390, 5, 0)]
+
+
+@pytest.mark.parametrize(
+    ("group", "kv_heads", "dtype", "stored", "tiles"),
+    [
+        (6, 2, BF16, BF16, {}),
+        (3, 1, F16, F16, {"multiprocessors": 2, "decode_stages": 3, "xla_pages": 2}),
+        (16, 1, BF16, E4M3, {"multiprocessors": 1, "decode_stages": 2}),
+        (1, 2, F16, E5M2, {"decode_pages": 1, "merge_splits": 2}),
+    ],
+)
+def test_decode_around_page_edges(kernels, retile, group, kv_heads, dtype, stored, tiles):
+    retile(**tiles)
+    problem = Problem.decoding(EDGES, group=group, kv_heads=kv_heads, dtype=dtype, stored=stored)
+    assert problem.error(problem.decode(kernels)) < BOUND
+
+
+@pytest.mark.parametrize(
+    ("group", "kv_heads", "dtype", "stored", "tiles"),
+    [(1, 1, BF16, E4M3, {}), (1, 1, F16, F16, {"prefill_stages": 2, "xla_pages": 2})],
+)
+def test_prefill_of_packed_sequences_after_cached_prefixes(kernels, retile, group, kv_heads, dtype, stored, tiles):
+    retile(**tiles)
+    problem = Problem(PACKED, 397, group, kv_heads, dtype, stored)
+    assert problem.error(problem.prefill(kernels)) < BOUND
+
+
+def test_each_prefill_head_meets_its_own_keys(kernels):
+    problem = Problem([(0, 37, 0)], 37, group=3, kv_heads=2, dtype=F16, stored=E5M2)
+    assert problem.error(problem.prefill(kernels)) < BOUND
+
+
+def test_scores_whose_exponential_overflows_float32(kernels):
+    prefill, decode = Problem([(0, 128, 384)], 128, sharpness=30), Problem.decoding([900], group=4, sharpness=30)
+    assert prefill.error(prefill.prefill(kernels)) < BOUND
+    assert decode.error(decode.decode(kernels)) < BOUND
+
+
+def test_nan_in_one_sequence_does_not_reach_its_neighbours(kernels):
+    problem = Problem([(0, 9, 0), (9, 9, 0), (18, 9, 0)], 27)
+    nan = np.full((1, 1, 128), np.nan, np.float32)
+    problem.cache = write_pages(problem.cache, nan, nan, problem.table[1, :1], np.array([0]), nan)
+    out = problem.prefill(kernels)
+    assert np.isnan(out[9:18]).all()
+    assert problem.error(out, rows=slice(0, 3, 2)) < BOUND
+
+
+def test_tables_out_of_range_are_clipped(kernels):
+    problem = Problem([(0, 20, 236)], 20)
+    q, cache, wild, one = problem.q, problem.cache, np.array([[-1, 99]]), np.array([1])
+    problem.table = np.array([[0, 1]])
+    assert problem.error(paged_prefill(q, cache, wild, -one, 999 * one, 236 * one, kernels=kernels)) < BOUND
+    expected = attention(q[:1], *stored_contents(cache, problem.table[0], 256))
+    out = paged_decode(q[:1], cache, wild, 999 * one, kernels=kernels)
+    assert np.linalg.norm(out - expected) < BOUND * np.linalg.norm(expected)
+
+
+@pytest.mark.interpreted
+@needs_pallas
+@pytest.mark.parametrize("phase", ["prefill", "decode"])
+def test_the_kernels_pass_the_check_that_auto_makes(phase):
+    settings = phase, 128, 1, jnp.dtype(BF16), jnp.dtype(BF16)
+    with race_free():
+        found, expected = (np.asarray(selection._sample(choice, *settings)) for choice in ("pallas", "xla"))
+    assert np.linalg.norm(found - expected) < BOUND * np.linalg.norm(expected)
+
+
+@pytest.mark.parametrize(("dtype", "stored", "bound"), [(F32, F32, 1e-5), (BF16, jnp.float8_e4m3fnuz, BOUND)])
+def test_formats_that_only_xla_takes(dtype, stored, bound):
+    options = {"group": 3, "kv_heads": 2, "dtype": dtype, "stored": stored}
+    prefill, decode = Problem(PACKED, 397, **options), Problem.decoding(EDGES, **options)
+    assert prefill.error(prefill.prefill("auto")) < bound
+    assert decode.error(decode.decode("auto")) < bound
 
 
 def test_whole_sequences_longer_than_a_tile():
@@ -46,4 +172,13 @@ def test_whole_sequences_longer_than_a_tile():
 
 def test_a_token_with_no_page_is_not_written():
     ones, nowhere = jnp.ones((1, KV_HEADS, DIM)), jnp.array([-1])
-    assert not write_pages(empty_pages(2, KV_HEADS, DIM, jnp.float32), ones, ones, nowhere, nowhere).keys.any()
+    assert not write_pages(empty_pages(2, KV_HEADS, DIM, F32), ones, ones, nowhere, nowhere).keys.any()
+
+
+if __name__ == "__main__":
+    for dtype, stored in [(BF16, BF16), (F16, F16), (BF16, E4M3), (F16, E5M2)]:
+        prefill = Problem(PACKED, 397, dtype=dtype, stored=stored)
+        decode = Problem.decoding(EDGES, group=6, dtype=dtype, stored=stored)
+        errors = [prefill.error(prefill.prefill(choice)) for choice in ("xla", "pallas")]
+        errors += [decode.error(decode.decode(choice)) for choice in ("xla", "pallas")]
+        print("", jnp.dtype(dtype), jnp.dtype(stored), *(f"{error:.1e}" for error in errors), "", sep=" | ")

@@ -18,9 +18,9 @@ PAGE = (PAGE_SIZE, HEAD_DIM)
 # Turns a product of a query and a key into a power of two.
 TO_EXPONENT = HEAD_DIM**-0.5 * math.log2(math.e)
 
-# A page is rewritten a quarter at a time, so that a loading warpgroup's few registers are enough.
+# A page passes through registers a part at a time, since all of it at once would spill.
 _PIECE = 64
-_COLUMNS = [pl.ds(first, _PIECE) for first in range(0, HEAD_DIM, _PIECE)]
+HALVES = [pl.ds(first, _PIECE) for first in range(0, HEAD_DIM, _PIECE)]
 
 
 def fetch(stored: Ref, scales: Ref | None, index: tuple[Array, Array], tile: Ref, tile_scales: Ref, done: Ref) -> None:
@@ -32,14 +32,13 @@ def fetch(stored: Ref, scales: Ref | None, index: tuple[Array, Array], tile: Ref
 
 def widen(narrow: Float[Ref, "keys dim"], scales: Float32[Ref, " keys"], wide: Float[Ref, "keys dim"]) -> None:
     """Turn FP8 rows and their scales into 16-bit numbers."""
-    layout = plgpu.Layout.WGMMA_UPCAST_4X  # A thread holds eight neighbours, so its loads and stores are wide.
 
     @pl.loop(0, PAGE_SIZE // _PIECE)
     def _(band: Scalar) -> None:
         rows = pl.ds(band * _PIECE, _PIECE)
-        factors = plgpu.load(scales.at[rows], layout=layout.reduce(1))
-        for columns in _COLUMNS:
-            piece = plgpu.load(narrow.at[rows, columns], layout=layout).astype(jnp.float32)
+        factors = plgpu.load(scales.at[rows], layout=WGMMA.reduce(1))
+        for columns in HALVES:
+            piece = plgpu.load(narrow.at[rows, columns], layout=WGMMA).astype(jnp.float32)
             wide[rows, columns] = (piece * lax.broadcast_in_dim(factors, piece.shape, (0,))).astype(wide.dtype)
 
 
@@ -49,6 +48,6 @@ def clear_tail(values: Float[Ref, "keys dim"], live: Scalar) -> None:
     @pl.loop(lax.div(jnp.maximum(live, 0), _PIECE), PAGE_SIZE // _PIECE)
     def _(band: Scalar) -> None:
         rows = pl.ds(band * _PIECE, _PIECE)
-        for columns in _COLUMNS:
+        for columns in HALVES:
             piece = plgpu.load(values.at[rows, columns], layout=WGMMA)
             values[rows, columns] = jnp.where(iota(piece.shape, 0) < live - rows.start, piece, 0.0)

@@ -24,7 +24,7 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from jax.typing import DTypeLike
 from jaxtyping import Array, Float, Float32
 
-from pallas_kernels.attention.hopper.page import PAGE, TO_EXPONENT, Scalar, clear_tail, fetch, widen
+from pallas_kernels.attention.hopper.page import HALVES, PAGE, TO_EXPONENT, Scalar, clear_tail, fetch, widen
 from pallas_kernels.attention.pages import PAGE_SIZE, KVPages
 from pallas_kernels.attention.softmax import MASKED
 from pallas_kernels.attention.tiles import HEAD_DIM
@@ -122,10 +122,13 @@ def store_transposed(destination: Ref, values: Float[Array, "M N"]) -> None:
 
 def _scores(scratch: Scratch, stage: Scalar) -> Float32[Array, "keys group"]:
     plgpu.barrier_wait(scratch.keys_loaded.at[stage])
-    keys, q = scratch.keys.at[stage], scratch.q.transpose((1, 0))
+    keys = scratch.keys.at[stage]
     if scratch.key_scales is None:
-        return product(keys, q) * TO_EXPONENT
-    scores = product_from_registers(plgpu.load(keys, layout=WGMMA).astype(jnp.float32).astype(q.dtype), q)
+        return product(keys, scratch.q.transpose((1, 0))) * TO_EXPONENT
+    scores = zeros((PAGE_SIZE, scratch.q.shape[0]))
+    for half in HALVES:
+        wide = plgpu.load(keys.at[:, half], layout=WGMMA).astype(jnp.float32).astype(scratch.q.dtype)
+        scores = product_from_registers(wide, scratch.q.at[:, half].transpose((1, 0)), scores)
     scales = plgpu.load(scratch.key_scales.at[stage], layout=WGMMA.reduce(1)) * TO_EXPONENT
     plgpu.commit_smem()
     return scores * lax.broadcast_in_dim(scales, scores.shape, (0,))

@@ -4,8 +4,8 @@ Keys and values each pass through a ring of 16-bit tiles. Step n of the block us
 A 16-bit page is copied straight into its tile. An FP8 page lands in a tile of its own, and the loader widens it.
 
 Why it is safe: the loader writes a tile only after `free`, where both readers arrive once their product has been
-awaited. Readers wait for `ready`, which the copy completes, or the loader after `commit_smem`. So the two barriers of a
-tile alternate and neither can gain a phase. That commit also parts the loader's reads of an FP8 tile from its next copy.
+awaited. Readers wait for `ready`, which the copy completes, or the loader after `commit_smem`. So a tile's two barriers
+alternate, and neither can gain a phase. That commit also parts the loader's reads of an FP8 tile from its next copy.
 """
 
 import functools

@@ -156,7 +156,9 @@ def _each_piece(tables: Tables, tile: Scalar, function: Callable[[Piece, Scalar]
     return lax.fori_loop(tables.first_row[tile], tables.stop_row[tile], visit, jnp.int32(0))
 
 
-def _store(out: Float32[Ref, "rows dim"], new: Float32[Array, "rows dim"], start: Scalar, stop: Scalar, first: Array) -> None:
+def _store(
+    out: Float32[Ref, "rows dim"], new: Float32[Array, "rows dim"], start: Scalar, stop: Scalar, first: Array
+) -> None:
     """Write the rows from `start` to `stop`. A tile's first piece zeroes the others, and later pieces keep them."""
     row = iota(new.shape, 0)
     others = lax.cond(first, lambda: zeros(new.shape), lambda: plgpu.load(out, layout=WGMMA, optimized=False))

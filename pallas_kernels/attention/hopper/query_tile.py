@@ -41,7 +41,13 @@ class Softmax(NamedTuple):
 
 
 def attend_tile(
-    q: Float[Ref, "rows dim"], position: Scalar, count: Scalar, first_step: Scalar, turns: Turns, keys: Ring, values: Ring
+    q: Float[Ref, "rows dim"],
+    position: Scalar,
+    count: Scalar,
+    first_step: Scalar,
+    turns: Turns,
+    keys: Ring,
+    values: Ring,
 ) -> Float32[Array, "rows dim"]:
     """Attend from consecutive positions, the first being `position`, to a sequence's first `count` pages."""
 
