@@ -10,7 +10,8 @@ from unittest import mock
 import numpy as np
 import torch
 
-from tests import tiny, tiny_m3, transformers_reference
+from minimax_jax.verify import transformers_model
+from tests import tiny, tiny_m3
 
 MARGIN = 1e-4
 """How far every choice of blocks or experts in an M3 reference is from a tie, so that rounding cannot change it."""
@@ -21,7 +22,7 @@ def main() -> None:
         folders = {name: tiny.write_checkpoint(Path(scratch, name), name) for name in tiny.MODELS}
         folders["format-1"] = tiny.write_checkpoint(Path(scratch, "format-1"), "hybrid", **tiny.FORMAT_1)
         tokens = {name: _clear_of_ties(folders[name]) if name in tiny_m3.MODELS else _tokens(1) for name in folders}
-        logits = {name: transformers_reference.logits(folders[name], tokens[name]) for name in folders}
+        logits = {name: transformers_model.logits(folders[name], tokens[name]) for name in folders}
     np.testing.assert_array_equal(logits.pop("hybrid-hf"), logits["hybrid"])
     for name, values in logits.items():
         np.savez_compressed(tiny.DATA / f"{name}.npz", tokens=tokens[name], logits=values)
@@ -47,7 +48,7 @@ def _narrowest_choice(folder: Path, tokens: np.ndarray) -> float:
 
     # The router calls the function, and the indexer the method.
     with mock.patch.object(torch, "topk", top_k), mock.patch.object(torch.Tensor, "topk", top_k):
-        transformers_reference.logits(folder, tokens)
+        transformers_model.logits(folder, tokens)
     return min(gaps)
 
 

@@ -70,18 +70,24 @@ class MiniMax(nnx.Module):
 
 def forward(model: MiniMax, batch: Batch, caches: Caches) -> tuple[Hidden, Caches]:
     """Run the layers and the final norm over a batch, reading and extending the caches if there are any."""
-    config = model.config
+    specs = cache_specs(model, caches)
+    return model._per_device(run_layers, (REPLICATED, specs), (REPLICATED, specs))(batch, caches)
 
-    def local(model: MiniMax, batch: Batch, caches: LayerCaches | None) -> tuple[Hidden, LayerCaches | None]:
-        x, updated = model.embed_tokens.lookup(batch.tokens), []
-        for index, (block, mixer) in enumerate(zip(model.layers, config.mixers, strict=True)):
-            mixer_args = [decay_slopes(config, index)] if mixer == "lightning" else []
-            x, cache = _run_block(block, x, batch, caches and caches[index], *mixer_args)
-            updated.append(cache)
-        return model.norm(x), caches and tuple(updated)
 
-    cache_specs = None if caches is None else tuple(CACHE_SPECS[mixer] for mixer in config.mixers)
-    return model._per_device(local, (REPLICATED, cache_specs), (REPLICATED, cache_specs))(batch, caches)
+def run_layers(
+    model: MiniMax, batch: Batch, caches: LayerCaches | None, run_block: Callable[..., Any] = _run_block
+) -> tuple[Hidden, LayerCaches | None]:
+    """Inside `shard_map`: one device's part of `forward`. A caller that watches the layers brings its `run_block`."""
+    x, updated = model.embed_tokens.lookup(batch.tokens), []
+    for index, block in enumerate(model.layers):
+        mixer_args = [decay_slopes(model.config, index)] if model.config.mixers[index] == "lightning" else []
+        x, cache = run_block(block, x, batch, caches and caches[index], *mixer_args)
+        updated.append(cache)
+    return model.norm(x), caches and tuple(updated)
+
+
+def cache_specs(model: MiniMax, caches: LayerCaches | None) -> Any:
+    return caches and tuple(CACHE_SPECS[mixer] for mixer in model.config.mixers[: len(caches)])
 
 
 def unembed(model: MiniMax, hidden: Hidden) -> Float32[Array, "tokens vocab"]:

@@ -14,9 +14,9 @@ pytestmark = pytest.mark.live
 @pytest.fixture
 def reference():
     pytest.importorskip("torch")
-    from tests import transformers_reference
+    from minimax_jax.verify import transformers_model
 
-    return transformers_reference
+    return transformers_model
 
 
 @pytest.mark.parametrize("name", tiny.MODELS)

@@ -108,13 +108,13 @@ def test_transformers_gives_both_the_same_logits(llama, tmp_path):
     torch = pytest.importorskip("torch")
     import transformers
 
-    from tests import transformers_reference
+    from minimax_jax.verify import transformers_model
 
     tokens = np.arange(0, 280, 7)
     with torch.no_grad():
         original = transformers.LlamaForCausalLM.from_pretrained(llama, dtype=torch.float32)
         expected = original(torch.tensor(tokens)[None]).logits[0].numpy()
-    restated = transformers_reference.logits(restate_llama(llama, tmp_path / "out"), tokens)
+    restated = transformers_model.logits(restate_llama(llama, tmp_path / "out"), tokens)
     np.testing.assert_allclose(restated, expected, atol=1e-4)
 
 

@@ -1,0 +1,147 @@
+"""A whole verification: which runs are made, in what order, and what is asked of each."""
+
+import logging
+import os
+from dataclasses import dataclass
+
+import jax
+import jax.numpy as jnp
+
+from minimax_jax.engine.sizing import DoesNotFit
+from minimax_jax.errors import check_integer
+from minimax_jax.loading import find_tokenizer
+from minimax_jax.verify import comparisons, outside, rules
+from minimax_jax.verify.limits import tolerance
+from minimax_jax.verify.metrics import Errors
+from minimax_jax.verify.report import Check, Report
+from minimax_jax.verify.round_trip import check_cache
+from minimax_jax.verify.subject import Settings, Subject
+from minimax_jax.verify.text import LEAST_TOKENS, make_tokens
+from minimax_jax.verify.trace import Feeder, Positions, Tokens, Trace, recorded_positions, run_whole
+from pallas_kernels.attention import KVPages
+
+logger = logging.getLogger(__name__)
+
+Runs = dict[str, Trace]
+PHASES = {"prefill": False, "decode": True}
+
+
+def run_checks(
+    path: str | os.PathLike[str],
+    asked: Settings,
+    *,
+    tokens: int | None = None,
+    text: str | None = None,
+    layers: int | None = None,
+    against_transformers: bool = False,
+) -> Report:
+    """Compare the settings asked for with a float32 XLA run of the same weights, holding one model at a time."""
+    for name, value, least in [("--tokens", tokens, LEAST_TOKENS), ("--layers", layers, 1)]:
+        if value is not None:
+            check_integer(name, value, least=least)
+    if against_transformers:
+        outside.check_available(asked)
+    subject = Subject(path, asked, layers)
+    if against_transformers:
+        outside.check_supported(subject.config)
+    ids = make_tokens(subject.config, find_tokenizer(subject.source), text, tokens)
+    job = _Job(subject, ids, recorded_positions(subject.config, len(subject.mixers), len(ids)))
+    asked = subject.asked.reaching(len(ids))
+
+    runs, direct, cache_dtype = job.run_asked(asked)
+    reference = job.run_reference(asked)
+    errors = job.compare(runs, dict.fromkeys(PHASES, reference))
+    options = asked.options
+    limits = tolerance(
+        options.dtype, cache_dtype or options.dtype, jnp.float8_e4m3fn if options.fp8_activations else jnp.float32
+    )
+    checks = [
+        *(comparisons.check_phase(phase, errors[phase], limits) for phase in PHASES),
+        comparisons.check_drift(errors),
+        comparisons.check_layers(errors, subject.mixers, limits),
+        comparisons.check_routing(runs, reference, limits),
+        *direct,
+        *job.check_twins(asked, runs, reference),
+    ]
+    if against_transformers:
+        checks.append(outside.check(subject, ids, job.positions, reference))
+    else:
+        checks.append(Check.skipped("transformers", "add --against transformers"))
+    settings = {
+        "model": os.fspath(path),
+        "layers": len(subject.mixers),
+        "depth": subject.config.num_layers,
+        "tokens": len(ids),
+        "dtype": jnp.dtype(options.dtype).name,
+        "kv_cache_dtype": cache_dtype and cache_dtype.name,
+        "kernels": options.kernels,
+        "fp8_activations": options.fp8_activations,
+        "load_format": options.load_format,
+        "tensor_parallel_size": options.tensor_parallel_size,
+        "expert_parallel_size": options.expert_parallel_size,
+        "device": jax.devices()[0].device_kind,
+        "jax": jax.__version__,
+    }
+    return Report(settings, errors, checks)
+
+
+@dataclass(frozen=True)
+class _Job:
+    """One text, run under several settings. Each model lives only as long as the method that loads it."""
+
+    subject: Subject
+    tokens: Tokens
+    positions: Positions
+
+    def run_asked(self, asked: Settings) -> tuple[Runs, list[Check], jnp.dtype | None]:
+        """The runs, the checks that need this model itself, and the format of its KV cache if it has one."""
+        model, capacity = self.subject.load(asked)
+        feeder, runs, states = Feeder(model, capacity, self.tokens, self.positions), {}, {}
+        for phase, decode in PHASES.items():
+            logger.info("Running %s over %d tokens", phase, len(self.tokens))
+            runs[phase], caches = feeder.run(decode=decode)
+            states[phase] = rules.states_of(caches, feeder.slot)
+            left = jax.eval_shape(lambda x: x, caches)
+            del caches
+        checks = [
+            rules.check_decay(feeder, model.config),
+            rules.check_state(states),
+            rules.check_router(runs, self.subject),
+            rules.check_logits(runs),
+            check_cache(model, left, capacity.kv_dtype),
+        ]
+        return runs, checks, capacity.kv_dtype if any(isinstance(each, KVPages) for each in left) else None
+
+    def run_reference(self, asked: Settings) -> Trace:
+        logger.info("Running the float32 reference")
+        return run_whole(self.subject.load(asked.in_float32())[0], self.tokens, self.positions)
+
+    def check_twins(self, asked: Settings, runs: Runs, reference: Trace) -> list[Check]:
+        """Take away the kernels, and then the mesh, so that each comparison has one cause."""
+
+        def check(name: str, twin: str, ours: Runs, plainer: Runs) -> Check:
+            own_errors = self.compare(plainer, dict.fromkeys(PHASES, reference))
+            return comparisons.check_twin(name, twin, self.compare(ours, plainer), own_errors, self.subject.mixers)
+
+        pallas, xla = Check.skipped("pallas", "every op uses XLA"), runs
+        if asked.options.kernels != "xla":
+            xla = self._run("with XLA for every op", asked.with_xla())
+            # Where "auto" took no kernel, this would compare a program with itself.
+            if any((runs[phase].logits != xla[phase].logits).any() for phase in PHASES):
+                pallas = check("pallas", "XLA", runs, xla)
+
+        if asked.options.tensor_parallel_size == 1:
+            return [pallas, Check.skipped("sharding", "the model is on one device")]
+        try:
+            alone = self._run("on one device", asked.with_xla().on_one_device())
+        except DoesNotFit:
+            return [pallas, Check.skipped("sharding", "one device cannot hold the model; take fewer with --layers")]
+        return [pallas, check("sharding", "one device", xla, alone)]
+
+    def compare(self, actual: Runs, expected: Runs) -> dict[str, Errors]:
+        return {phase: Errors.between(actual[phase], expected[phase], self.positions) for phase in PHASES}
+
+    def _run(self, how: str, settings: Settings) -> Runs:
+        logger.info("Running again %s", how)
+        feeder = Feeder(*self.subject.load(settings), self.tokens, self.positions)
+        return {phase: feeder.run(decode=decode)[0] for phase, decode in PHASES.items()}
