@@ -15,7 +15,7 @@ from convert.dialects import parse_config
 from convert.generation import GenerationSettings, read_generation_settings
 from convert.hub import locate
 from convert.huggingface import HuggingFaceWeights, read_raw_config
-from convert.shards import read_weight_map
+from convert.shards import read_headers, read_weight_map
 from convert.stored import OrbaxWeights, is_orbax, read_manifest
 from convert.tensors import Index, TensorSpec, check_names
 
@@ -79,7 +79,7 @@ def open_checkpoint(
     # The manifest comes first, since a newer format may have a config that this version would misjudge.
     manifest = read_manifest(folder) if is_orbax(folder) else None
     config = parse_config(read_raw_config(folder))
-    weights = HuggingFaceWeights(folder, config) if manifest is None else OrbaxWeights(folder, manifest, config)
+    weights = OrbaxWeights(folder, manifest, config) if manifest else HuggingFaceWeights(read_headers(folder), config)
     return Checkpoint(config, read_generation_settings(folder), folder, weights)
 
 

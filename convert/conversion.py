@@ -1,139 +1,139 @@
-"""From a Hugging Face checkpoint to an Orbax one, a piece at a time."""
+"""From a Hugging Face checkpoint to an Orbax one."""
 
+import hashlib
 import logging
 import os
-import re
-import shutil
-from collections.abc import Callable, Iterator, Mapping
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
-from functools import partial
+import typing
+from contextlib import suppress
+from dataclasses import dataclass
 from pathlib import Path
 
-import numpy as np
-
-from convert.arrays import StoredArray
 from convert.checkpoint import check_before_download
-from convert.dialects import parse_config
 from convert.errors import CheckpointError
-from convert.generation import read_generation_settings
-from convert.hub import locate
-from convert.huggingface import CONFIG_FILE, HuggingFaceWeights, copy_companions, read_raw_config
-from convert.staging import resolve_destination, staged
-from convert.stored import SET_ASIDE, STATE, is_orbax, write_manifest
-from convert.tensors import Index, TensorSpec
+from convert.hub import Headers, cache_folder, locate, locate_headers
+from convert.partial import Journal, partial_folder, read_journal, resumable
+from convert.quantisation import as_fp8
+from convert.skeleton import orbax_files
+from convert.staging import check_destination, resolve_destination, sync, write_durably, writing_to
+from convert.stored import is_orbax, write_manifest
+from convert.survey import Quantize, Survey, fingerprints, format_size, free_bytes, require_space, survey
+from convert.workers import Progress, workers
+from convert.writing import finished_arrays, write_arrays
 
-# Each worker holds one piece, so this bounds memory. Having several lets reading overlap writing.
-_WORKERS = 4
+logger = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True, kw_only=True)
+class ConversionPlan:
+    """What a conversion would do."""
+
+    destination: Path
+    source_tensors: int
+    arrays: int
+    """Those of the result, in which a layer's experts are stacked."""
+    total_bytes: int
+    """Of the result's tensors."""
+    finished_bytes: int
+    """The part of `total_bytes` that an interrupted run has already written."""
+    download_bytes: int
+    needed_bytes: int
+    """The disk space that the destination still needs."""
+    free_bytes: int
+
+
+def plan_conversion(
+    source: str | os.PathLike[str], destination: str | os.PathLike[str], *, quantize: Quantize | None = None
+) -> ConversionPlan:
+    """A dry run of `convert_checkpoint`. It makes the same checks, but writes nothing and downloads no weights."""
+    destination = resolve_destination(destination)
+    with writing_to(destination):
+        return _plan(source, destination, quantize)[0]
 
 
 def convert_checkpoint(
     source: str | os.PathLike[str],
     destination: str | os.PathLike[str],
     *,
-    progress: Callable[[int, int], None] | None = None,
+    quantize: Quantize | None = None,
+    progress: Progress | None = None,
 ) -> Path:
     """Converts a Hugging Face folder or Hub id into a self-contained Orbax checkpoint, and returns its path.
 
-    The destination must not exist, and appears only when it is whole. `progress` is called on the calling thread with
-    the bytes written so far and the total.
+    The destination must not exist, and appears only when it is whole. After an interruption, the same call resumes.
+    `quantize="fp8"` stores projections and experts as FP8 blocks. `progress` is called on the calling thread with the
+    bytes written so far and the total; its first call gives what an earlier run left finished.
     """
     destination = resolve_destination(destination)
-    with staged(destination) as folder:
-        origin = locate(source, check_before_download)
-        if is_orbax(origin):
-            raise CheckpointError(f"{origin} is already an Orbax checkpoint. Use it as it is, or copy the folder.")
-        weights = HuggingFaceWeights(origin, parse_config(read_raw_config(origin)))
-        read_generation_settings(origin)  # A fault here would otherwise surface only on loading the result.
-        _write(origin, weights, folder, progress or (lambda done, total: None))
+    with writing_to(destination):
+        plan, headers, surveyed = _plan(source, destination, quantize)
+        if plan.download_bytes:
+            plan, headers, surveyed = _plan(locate(source, check_before_download), destination, quantize)
+        with resumable(destination, surveyed.recipe) as (journal, listed):
+            journal.begin(surveyed.recipe, finished_arrays(surveyed, journal.folder, listed))
+            if journal.finished:
+                sizes = map(format_size, (plan.finished_bytes, plan.total_bytes))
+                logger.info("Resuming from %s, which has %s of %s", journal.folder, *sizes)
+            _write(headers, surveyed, journal, progress or (lambda done, total: None))
     return destination
 
 
-def _write(origin: Path, weights: HuggingFaceWeights, folder: Path, progress: Callable[[int, int], None]) -> None:
-    groups = {STATE: weights.tensors, SET_ASIDE: weights.set_aside}
-    done, total = 0, sum(spec.nbytes for specs in groups.values() for spec in specs.values())
+def _plan(
+    source: str | os.PathLike[str], destination: Path, quantize: Quantize | None
+) -> tuple[ConversionPlan, Headers, Survey]:
+    if quantize not in (None, *typing.get_args(Quantize)):
+        raise CheckpointError(f"quantize is {quantize!r}, which is not supported. Use 'fp8', or leave it out.")
+    check_destination(destination)
 
-    with _workers() as pool:
-        pool.submit(_save_tree, folder, groups).result()
-        shutil.copyfile(origin / CONFIG_FILE, folder / CONFIG_FILE)
-        copy_companions(origin, folder)
+    def check(origin: Path) -> None:
+        if is_orbax(origin):
+            raise CheckpointError(f"{origin} is already an Orbax checkpoint. Use it as it is, or copy the folder.")
+        config = check_before_download(origin)
+        if quantize:
+            as_fp8(config)
 
-        progress(done, total)
-        with _as_os_error():
-            arrays = {
-                group: {name: StoredArray.create(folder / group / name, spec) for name, spec in specs.items()}
-                for group, specs in groups.items()
-            }
-        copies = [
-            pool.submit(_copy_piece, partial(weights.read, name), array, index)
-            for group in arrays.values()
-            for name, array in group.items()
-            for index in array.pieces()
-        ]
-        for copy in copies:
-            done += copy.result()
-            progress(done, total)
-    write_manifest(folder, arrays)
-
-
-def _copy_piece(read: Callable[[Index], np.ndarray], array: StoredArray, index: Index) -> int:
-    values = read(index)
-    with _as_os_error():
-        array.write(index, values)
-    return values.nbytes
-
-
-def _save_tree(folder: Path, groups: Mapping[str, Mapping[str, TensorSpec]]) -> None:
-    """Has Orbax write the checkpoint with a stand-in for each array, which is then replaced.
-
-    Orbax saves only whole arrays that are in memory, and one layer of a released model can be 11 GB.
-    """
-    trees = {group: {name: np.zeros(1) for name in specs} for group, specs in groups.items() if specs}
-    with _orbax_quietened():
-        import orbax.checkpoint.experimental.v1 as ocp
-
-        context = ocp.Context()
-        context.array.saving.use_ocdbt = False
-        context.array.saving.use_zarr3 = True
-        with context, _as_os_error():
-            ocp.save_checkpointables(folder, trees)
-    # Orbax needs only that this file exists, and would leave the path of the staging folder in it.
-    (folder / "commit_success.txt").write_bytes(b"")
+    headers = locate_headers(source, check)
+    surveyed, folder = survey(headers, quantize), partial_folder(destination)
+    finished = finished_arrays(surveyed, folder, read_journal(folder, surveyed.recipe))
+    needed = max(surveyed.disk_bytes() - _bytes_under(folder), 0)
+    download = {"the download": (cache_folder(), headers.download_bytes)} if headers.download_bytes else {}
+    require_space({"the result": (destination, needed), **download})
+    plan = ConversionPlan(
+        destination=destination,
+        source_tensors=len(headers.tensors),
+        arrays=len(surveyed.layouts),
+        total_bytes=sum(layout.spec.nbytes for layout in surveyed.layouts.values()),
+        finished_bytes=sum(surveyed.layouts[path].spec.nbytes for path in finished),
+        download_bytes=headers.download_bytes,
+        needed_bytes=needed,
+        free_bytes=free_bytes(destination),
+    )
+    return plan, headers, surveyed
 
 
-@contextmanager
-def _workers() -> Iterator[ThreadPoolExecutor]:
-    """On an error or Ctrl-C, drops the queue and waits for writes under way, so none lands after the clean-up."""
-    pool = ThreadPoolExecutor(_WORKERS)
-    try:
-        yield pool
-    finally:
-        pool.shutdown(cancel_futures=True)
+def _write(headers: Headers, surveyed: Survey, journal: Journal, progress: Progress) -> None:
+    folder = journal.folder
+    with workers() as pool:
+        skeleton = pool.submit(orbax_files, surveyed.layouts, folder)
+        write_arrays(surveyed, journal, pool, progress)
+        # These come after the arrays, so that Orbax itself cannot take an unfinished folder for a checkpoint.
+        files = {**surveyed.files, **skeleton.result()}
+    if fingerprints(headers) != surveyed.recipe.shards:
+        raise CheckpointError(f"{headers.folder} changed during the conversion. Delete {folder} and start again.")
+
+    for path, contents in files.items():
+        write_durably(folder / path, contents)
+    checksums = {path: journal.finished[path] for path in surveyed.layouts}
+    checksums |= {path: hashlib.sha256(contents).hexdigest() for path, contents in files.items()}
+    write_manifest(folder, surveyed.layouts, checksums)
+    for parent in {(folder / path).parent for path in checksums}:
+        sync(parent)
 
 
-@contextmanager
-def _as_os_error() -> Iterator[None]:
-    """TensorStore raises ValueError when the disk is full, with the system's error number deep in its message."""
-    try:
-        yield
-    except ValueError as error:
-        if code := re.search(r"os_error_code='(\d+)'", str(error)):
-            raise OSError(int(code[1]), os.strerror(int(code[1]))) from error
-        raise OSError(str(error).partition(" [")[0]) from error
-
-
-@contextmanager
-def _orbax_quietened() -> Iterator[None]:
-    """Orbax warns that there is no OCDBT store to merge, and its logging configures a root logger with no handler."""
-
-    def is_relevant(record: logging.LogRecord) -> bool:
-        return "Skipping merge of OCDBT" not in record.getMessage()
-
-    absl, root, stand_in = logging.getLogger("absl"), logging.getLogger(), logging.NullHandler()
-    absl.addFilter(is_relevant)
-    root.addHandler(stand_in)
-    try:
-        yield
-    finally:
-        absl.removeFilter(is_relevant)
-        root.removeHandler(stand_in)
+def _bytes_under(folder: Path) -> int:
+    """Files may vanish meanwhile, if another run is at work."""
+    total = 0
+    for parent, _, names in os.walk(folder):
+        for name in names:
+            with suppress(FileNotFoundError):
+                total += os.lstat(Path(parent, name)).st_size
+    return total

@@ -5,11 +5,14 @@ import logging
 import os
 import re
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
+from typing import NamedTuple
 
 from convert.errors import CheckpointError, first_few
 from convert.huggingface import COMPANION_FILES, CONFIG_FILE, read_raw_config
-from convert.shards import INDEX_FILE, SINGLE_FILE, read_weight_map
+from convert.shards import INDEX_FILE, SINGLE_FILE, ShardTensor, describe_tensor, read_headers, read_weight_map
+from convert.workers import workers
 
 _HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*", re.ASCII)
 _TIMEOUT_SECONDS = 10
@@ -39,6 +42,33 @@ def locate_settings(source: str | os.PathLike[str]) -> Path:
     return _fetch(repo, [CONFIG_FILE, *COMPANION_FILES])
 
 
+class Headers(NamedTuple):
+    """A Hugging Face checkpoint's small files, and its tensors, which can be read once nothing is left to download."""
+
+    folder: Path
+    tensors: dict[str, ShardTensor]
+    download_bytes: int
+
+
+def locate_headers(source: str | os.PathLike[str], check: Callable[[Path], object]) -> Headers:
+    """As `locate`, but only the header is fetched of a shard that the cache lacks. `check` sees local folders too."""
+    if folder := _local_folder(source):
+        check(folder)
+        return Headers(folder, read_headers(folder), 0)
+    folder = _download(repo := os.fspath(source), check, with_weights=False)
+    absent = [shard for shard in _shards(folder) if not (folder / shard).exists()]
+    with workers() as pool:
+        remote = dict(zip(absent, pool.map(partial(_fetch_header, repo, folder), absent), strict=True))
+    size = sum(tensor.spec.nbytes for header in remote.values() for tensor in header.values())
+    return Headers(folder, read_headers(folder, remote), size)
+
+
+def cache_folder() -> Path:
+    from huggingface_hub import constants
+
+    return Path(constants.HF_HUB_CACHE).absolute()
+
+
 def _local_folder(source: str | os.PathLike[str]) -> Path | None:
     """The folder that `source` names, or None if it is a Hub id."""
     if not os.fspath(source):
@@ -57,7 +87,7 @@ class _Unreachable(Exception):
     """The Hub gave no answer, as opposed to a refusal."""
 
 
-def _download(repo: str, check: Callable[[Path], object]) -> Path:
+def _download(repo: str, check: Callable[[Path], object], *, with_weights: bool = True) -> Path:
     try:
         offered = _list_files(repo)
     except _Unreachable as outage:
@@ -71,7 +101,7 @@ def _download(repo: str, check: Callable[[Path], object]) -> Path:
     if missing := [shard for shard in shards if shard not in offered]:
         raise _lacks(repo, missing)
     # A snapshot's folder is named after its commit, which keeps the weights in step with the config just checked.
-    return _fetch(repo, [*COMPANION_FILES, *shards], revision=folder.name)
+    return _fetch(repo, [*COMPANION_FILES, *(shards if with_weights else ())], revision=folder.name)
 
 
 def _from_cache(
@@ -129,6 +159,20 @@ def _fetch(repo: str, files: list[str], revision: str | None = None) -> Path:
             f"Downloading {repo} failed: {_first_line(error)}. Check the connection, the free disk space and, for a "
             "gated model, `hf auth login`. Then try again: finished files are kept."
         ) from error
+
+
+def _fetch_header(repo: str, folder: Path, shard: str) -> dict[str, ShardTensor]:
+    import httpx2
+    from huggingface_hub import HfApi, errors
+
+    try:
+        header = HfApi().parse_safetensors_file_metadata(repo, shard, revision=folder.name).tensors
+    except (httpx2.HTTPError, OSError, errors.SafetensorsParsingError) as error:
+        raise CheckpointError(
+            f"Cannot read the header of {shard} in {repo}: {_first_line(error)}. Check the connection and try again, "
+            f"or fetch the model first with `hf download {repo}`."
+        ) from error
+    return {name: describe_tensor(folder / shard, name, one.dtype, one.shape, 0) for name, one in header.items()}
 
 
 def _shards(folder: Path) -> list[str]:

@@ -1,6 +1,7 @@
 """A Hugging Face folder, seen under the stored names."""
 
 import os
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -12,7 +13,7 @@ from convert.generation import GENERATION_FILE
 from convert.names import full_name, is_set_aside, is_stacked, released_names
 from convert.quantisation import GLOBAL_SCALE
 from convert.settings import read_file, read_json
-from convert.shards import ShardTensor, read_headers
+from convert.shards import ShardTensor
 from convert.tensors import Index, check_tensors, input_scales, stack
 
 CONFIG_FILE = "config.json"
@@ -36,8 +37,7 @@ COMPANION_FILES = (
 class HuggingFaceWeights:
     """Safetensors shards whose headers have been checked against the config."""
 
-    def __init__(self, folder: Path, config: ModelConfig) -> None:
-        released = read_headers(folder)
+    def __init__(self, released: Mapping[str, ShardTensor], config: ModelConfig) -> None:
         specs = {name: tensor.spec for name, tensor in released.items()}
         self.tensors = check_tensors(config, specs)
         self.set_aside = {name: spec for name, spec in specs.items() if is_set_aside(config, name)}
@@ -77,8 +77,6 @@ def read_raw_config(folder: Path) -> dict[str, Any]:
     return read_json(folder / CONFIG_FILE)
 
 
-def copy_companions(source: Path, destination: Path) -> None:
-    """Copies the tokenizer, the chat template and the other settings, as files even where they were links."""
-    for name in COMPANION_FILES:
-        if os.path.lexists(source / name):
-            (destination / name).write_bytes(read_file(source / name))
+def read_companions(folder: Path) -> dict[str, bytes]:
+    """The tokenizer, the chat template and the other settings."""
+    return {name: read_file(folder / name) for name in COMPANION_FILES if os.path.lexists(folder / name)}

@@ -18,7 +18,7 @@ from convert.config import ModelConfig
 from convert.dialects import parse_config, parse_rope
 from convert.errors import CheckpointError
 from convert.hub import locate
-from convert.huggingface import CONFIG_FILE, copy_companions, read_raw_config
+from convert.huggingface import CONFIG_FILE, read_companions, read_raw_config
 from convert.settings import Settings, write_json
 from convert.shards import INDEX_FILE, ShardTensor, read_headers
 from convert.staging import resolve_destination, staged
@@ -45,7 +45,8 @@ def restate_llama(source: str | os.PathLike[str], destination: str | os.PathLike
 
         folder.mkdir()
         write_json(folder / CONFIG_FILE, raw)
-        copy_companions(origin, folder)
+        for name, contents in read_companions(origin).items():
+            (folder / name).write_bytes(contents)
         _write_weights(folder, llama, config)
     return destination
 

@@ -48,8 +48,12 @@ def _without_conflicts(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     return result
 
 
+def encode_json(value: Mapping[str, Any]) -> bytes:
+    return json.dumps(value, indent=2).encode() + b"\n"
+
+
 def write_json(path: Path, value: Mapping[str, Any]) -> None:
-    path.write_text(json.dumps(value, indent=2) + "\n", encoding="utf-8")
+    path.write_bytes(encode_json(value))
 
 
 class Settings:

@@ -7,6 +7,7 @@ import json
 import logging
 import math
 from collections import defaultdict
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path, PureWindowsPath
 
@@ -87,23 +88,23 @@ def read_weight_map(folder: Path) -> dict[str, str] | None:
     return weight_map
 
 
-def read_headers(folder: Path) -> dict[str, ShardTensor]:
-    """Finds every tensor of a checkpoint without reading any of them."""
+def read_headers(folder: Path, remote: Mapping[str, dict[str, ShardTensor]] = {}) -> dict[str, ShardTensor]:
+    """Finds every tensor of a checkpoint without reading any. `remote` has the headers of shards yet to be fetched."""
     weight_map = read_weight_map(folder)
     if weight_map is None:
-        if not (folder / SINGLE_FILE).exists():
+        if not (remote or (folder / SINGLE_FILE).exists()):
             raise _no_weights(folder)
-        return _read_header(folder / SINGLE_FILE)
+        return remote[SINGLE_FILE] if remote else _read_header(folder / SINGLE_FILE)
 
     names_by_shard = defaultdict(list)
     for name, shard in weight_map.items():
         names_by_shard[shard].append(name)
-    if missing := sorted(shard for shard in names_by_shard if not (folder / shard).exists()):
+    if missing := sorted(shard for shard in names_by_shard.keys() - remote if not (folder / shard).exists()):
         raise CheckpointError(f"{folder} is missing {first_few(missing)}, named in its index. Finish the download.")
 
     tensors: dict[str, ShardTensor] = {}
     for shard, names in names_by_shard.items():
-        header = _read_header(folder / shard)
+        header = remote[shard] if shard in remote else _read_header(folder / shard)
         if absent := [name for name in names if name not in header]:
             raise CheckpointError(
                 f"{folder / shard} lacks tensors that the index places in it: {first_few(absent)}. Download both again."
@@ -142,13 +143,17 @@ def _read_header(path: Path) -> dict[str, ShardTensor]:
         raise CheckpointError(f"{path} is truncated or damaged ({error}). Download it again.") from error
 
     header.pop("__metadata__", None)
-    tensors = {}
-    for name, entry in header.items():
-        if entry["dtype"] not in _DTYPES:
-            raise CheckpointError(
-                f"{name} in {path} has the dtype {entry['dtype']}, which is not supported. "
-                "Use a checkpoint in BF16, F16, F32, FP8 (F8_E4M3) blocks, MXFP8 or NVFP4."
-            )
-        spec = TensorSpec(tuple(entry["shape"]), np.dtype(_DTYPES[entry["dtype"]]))
-        tensors[name] = ShardTensor(path, 8 + length + entry["data_offsets"][0], spec)
-    return tensors
+    return {
+        name: describe_tensor(path, name, entry["dtype"], entry["shape"], 8 + length + entry["data_offsets"][0])
+        for name, entry in header.items()
+    }
+
+
+def describe_tensor(path: Path, name: str, dtype: str, shape: list[int], offset: int) -> ShardTensor:
+    """One entry of a shard's header."""
+    if dtype not in _DTYPES:
+        raise CheckpointError(
+            f"{name} in {path} has the dtype {dtype}, which is not supported. "
+            "Use a checkpoint in BF16, F16, F32, FP8 (F8_E4M3) blocks, MXFP8 or NVFP4."
+        )
+    return ShardTensor(path, offset, TensorSpec(tuple(shape), np.dtype(_DTYPES[dtype])))

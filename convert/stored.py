@@ -10,7 +10,10 @@ import numpy as np
 from convert.arrays import StoredArray
 from convert.config import ModelConfig
 from convert.errors import CheckpointError
-from convert.settings import Settings, read_json, write_json
+from convert.layout import Layout
+from convert.partial import JOURNAL_FILE, is_partial
+from convert.settings import Settings, encode_json, read_json
+from convert.staging import write_durably
 from convert.tensors import Index, check_stored_tensors
 
 FORMAT_VERSION = 1
@@ -20,7 +23,7 @@ MANIFEST_FILE = "minimax-jax.json"
 STATE = "state"
 SET_ASIDE = "set_aside"
 
-_MARKERS = (MANIFEST_FILE, "orbax.checkpoint", "_CHECKPOINT_METADATA")
+_MARKERS = (MANIFEST_FILE, JOURNAL_FILE, "orbax.checkpoint", "_CHECKPOINT_METADATA")
 _TENSOR_NAME = re.compile(r"\w[\w.]*")
 
 
@@ -28,13 +31,19 @@ def is_orbax(folder: Path) -> bool:
     return any(os.path.lexists(folder / name) for name in _MARKERS)
 
 
-def write_manifest(folder: Path, groups: Mapping[str, Mapping[str, StoredArray]]) -> None:
-    """Marks the checkpoint as whole, so this comes last."""
-    sizes = {group: {name: array.bytes_on_disk() for name, array in groups[group].items()} for group in groups}
-    write_json(folder / MANIFEST_FILE, {"format_version": FORMAT_VERSION, **sizes})
+def write_manifest(folder: Path, layouts: Mapping[str, Layout], checksums: Mapping[str, str]) -> None:
+    """Marks the checkpoint as whole, so this comes last. Both mappings are by path within the folder."""
+    sizes: dict[str, dict[str, int]] = {STATE: {}, SET_ASIDE: {}}
+    for path, layout in layouts.items():
+        group, name = path.split("/")
+        sizes[group][name] = sum(piece.file_size for piece in layout.pieces())
+    manifest = {"format_version": FORMAT_VERSION, **sizes, "checksums": checksums}
+    write_durably(folder / MANIFEST_FILE, encode_json(manifest))
 
 
 def read_manifest(folder: Path) -> Settings:
+    if is_partial(folder):
+        raise CheckpointError(f"{folder} is an unfinished conversion. To finish it, run the same command again.")
     if not (folder / MANIFEST_FILE).exists():
         raise CheckpointError(
             f"{folder} is an Orbax checkpoint with no {MANIFEST_FILE}, so it is unfinished or was written by another "
@@ -61,7 +70,7 @@ class OrbaxWeights:
         try:
             return self._arrays[name].read(index)
         except ValueError as error:
-            raise _damaged(self._arrays[name].path, "its data is unreadable or fails its checksum") from error
+            raise damaged(self._arrays[name].path, "its data is unreadable or fails its checksum") from error
 
 
 def _open_group(folder: Path, manifest: Settings, group: str) -> dict[str, StoredArray]:
@@ -69,19 +78,19 @@ def _open_group(folder: Path, manifest: Settings, group: str) -> dict[str, Store
     arrays = {}
     for name in sizes:
         if not _TENSOR_NAME.fullmatch(name):
-            raise _damaged(folder / MANIFEST_FILE, f"{name!r} is not a tensor's name")
+            raise damaged(folder / MANIFEST_FILE, f"{name!r} is not a tensor's name")
         path = folder / group / name
         try:
             arrays[name] = StoredArray(path)
             size = arrays[name].bytes_on_disk()
         except OSError as error:
-            raise _damaged(path, f"its file {Path(error.filename).name} is missing") from error
+            raise damaged(path, f"its file {Path(error.filename).name} is missing") from error
         except ValueError as error:
-            raise _damaged(path, "its zarr.json is missing or unreadable") from error
+            raise damaged(path, "its zarr.json is missing or unreadable") from error
         if size != (written := sizes.integer(name, minimum=0)):
-            raise _damaged(path, f"it has {size:,} bytes where {written:,} were written")
+            raise damaged(path, f"it has {size:,} bytes where {written:,} were written")
     return arrays
 
 
-def _damaged(path: Path, cause: str) -> CheckpointError:
+def damaged(path: Path, cause: str) -> CheckpointError:
     return CheckpointError(f"{path} is damaged: {cause}. Copy or convert the checkpoint again.")

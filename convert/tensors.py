@@ -47,6 +47,15 @@ def expected_tensors(config: ModelConfig, dtype: DTypeLike = ml_dtypes.bfloat16)
     return tensors
 
 
+def quantised_tensors(config: ModelConfig, tensors: Mapping[str, TensorSpec]) -> dict[str, TensorSpec]:
+    """Unquantised tensors as they are stored once projections and experts are in the config's FP8 blocks."""
+    result = {}
+    for name, spec in tensors.items():
+        parts = fp8_parts(config, name, spec.shape) if _QUANTISABLE.fullmatch(name) else {}
+        result |= {key: TensorSpec(part.shape, part.dtypes[0]) for key, part in parts.items()} or {name: spec}
+    return result
+
+
 def check_names(config: ModelConfig, names: Collection[str]) -> dict[str, Part]:
     """Checks that these Hugging Face names are the model's, and returns what each stored tensor must be."""
     if any(name.endswith("experts.gate_up_proj") for name in names):

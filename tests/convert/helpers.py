@@ -71,3 +71,16 @@ def run_python(code: str, *arguments, devices: int = 1, **environment: str) -> s
     )
     assert result.returncode == 0, result.stderr
     return result
+
+
+def contents(folder: Path) -> dict[str, bytes]:
+    """Every file of a converted checkpoint, less the time at which it was written."""
+    files = {str(path.relative_to(folder)): path.read_bytes() for path in folder.rglob("*") if path.is_file()}
+    files["minimax-jax.json"] = re.sub(rb'.*"_CHECKPOINT_METADATA".*', b"", files["minimax-jax.json"])
+    return files | {"_CHECKPOINT_METADATA": b""}
+
+
+def flip_bit(path: Path, place: int) -> None:
+    data = bytearray(path.read_bytes())
+    data[place] ^= 1
+    path.write_bytes(data)

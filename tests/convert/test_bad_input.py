@@ -6,7 +6,7 @@ import ml_dtypes
 import numpy as np
 import pytest
 
-from convert import CheckpointError, convert_checkpoint, open_checkpoint
+from convert import CheckpointError, convert_checkpoint, open_checkpoint, plan_conversion
 from tests import tiny
 from tests.convert.helpers import INDEX, SHARD, edit_json, rename_shard
 
@@ -26,6 +26,8 @@ def assert_refused(tmp_path):
             open_checkpoint(source)
         with pytest.raises(CheckpointError, match=message):
             convert_checkpoint(source, tmp_path / "new" / "out", progress=lambda *_: pytest.fail("writing began"))
+        with pytest.raises(CheckpointError, match=message):
+            plan_conversion(source, tmp_path / "new" / "out")
         assert set(tmp_path.iterdir()) == before
 
     return check

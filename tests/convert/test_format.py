@@ -4,7 +4,7 @@ import shutil
 
 import pytest
 
-from convert import CheckpointError, open_checkpoint
+from convert import CheckpointError, check_checkpoint, open_checkpoint
 from tests import tiny
 from tests.convert.helpers import assert_same_bits, edit_json, read_all, stored_tensors
 
@@ -18,6 +18,7 @@ def test_a_checkpoint_stored_in_format_1_opens_whole():
     assert checkpoint.config.mixers == ("lightning", "softmax")
     assert checkpoint.generation.stop_token_ids == (tiny.STOP_TOKEN,)
     assert (checkpoint.folder / "tokenizer.json").exists()
+    check_checkpoint(checkpoint.folder)
 
 
 def test_a_checkpoint_records_no_path_and_no_device(fp8_folders):

@@ -12,8 +12,9 @@ import huggingface_hub.constants
 import pytest
 
 import convert.hub
-from convert import CheckpointError, convert_checkpoint, open_checkpoint
+from convert import CheckpointError, convert_checkpoint, open_checkpoint, plan_conversion, survey
 from minimax_jax import LLM, InputError
+from tests import tiny
 from tests.convert.helpers import INDEX, SHARD, assert_same_bits, edit_json, read_all, rename_shard, stored_tensors
 
 REPO = "someone/model"
@@ -50,8 +51,13 @@ class Handler(BaseHTTPRequestHandler):
                 json.dumps({"id": REPO, "sha": COMMIT, "siblings": [{"rfilename": name} for name in files]}).encode()
             )
         elif path.startswith(f"/{REPO}/resolve/"):
-            hub.downloads.add(name := path.rpartition("/")[2])
-            self.reply(files[name])
+            name = path.rpartition("/")[2]
+            if span := self.headers["Range"]:
+                first, last = map(int, span.removeprefix("bytes=").split("-"))
+                self.reply(files[name][first : last + 1], 206)
+            else:
+                hub.downloads.add(name)
+                self.reply(files[name])
         else:
             self.reply(b"", 404)
 
@@ -128,6 +134,41 @@ def test_refusals_come_before_the_weights(hub, spoil, message):
     with pytest.raises(CheckpointError, match=message):
         open_checkpoint(REPO)
     assert hub.downloads <= {"config.json", INDEX}
+
+
+def assert_no_weights_came(hub):
+    assert not [name for name in hub.downloads if name.endswith(".safetensors")]
+
+
+def test_a_dry_run_fetches_only_the_headers_of_the_weights(hub, tmp_path):
+    plan, local = (plan_conversion(source, tmp_path / "out") for source in (REPO, hub.folder))
+    assert (plan.download_bytes, plan.total_bytes, local.download_bytes) == (local.total_bytes, local.total_bytes, 0)
+    assert_no_weights_came(hub)
+    open_checkpoint(REPO)
+    assert plan_conversion(REPO, tmp_path / "out").download_bytes == 0
+
+
+@pytest.mark.parametrize(
+    ("spoil", "message"),
+    [
+        (lambda folder: edit_json(folder / "config.json", intermediate_size=40), "has shape"),
+        (lambda folder: (folder / SHARD).write_text("not a shard"), f"header of {SHARD}"),
+        (lambda folder: tiny.write_checkpoint(folder, "m2-fp8", num_hidden_layers=1), "already quantised"),
+    ],
+)
+def test_a_conversion_judges_the_headers_before_the_download(hub, tmp_path, spoil, message):
+    spoil(hub.folder)
+    with pytest.raises(CheckpointError, match=message):
+        convert_checkpoint(REPO, tmp_path / "out", quantize="fp8")
+    assert_no_weights_came(hub)
+
+
+def test_the_download_and_the_result_must_fit_together(hub, tmp_path, monkeypatch):
+    plan = plan_conversion(REPO, tmp_path / "out")
+    monkeypatch.setattr(survey, "free_bytes", lambda place: plan.needed_bytes + plan.download_bytes - 1)
+    with pytest.raises(CheckpointError, match=r"the result needs .* and the download needs"):
+        convert_checkpoint(REPO, tmp_path / "out")
+    assert_no_weights_came(hub)
 
 
 def test_the_destination_is_checked_before_any_request(hub, tmp_path):

@@ -1,0 +1,62 @@
+"""The files that make a folder of Zarr arrays an Orbax checkpoint."""
+
+import logging
+import os
+import re
+import tempfile
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+import numpy as np
+
+
+def orbax_files(arrays: Iterable[str], scratch: Path) -> dict[str, bytes]:
+    """The files that Orbax keeps beside arrays at these paths, each of the form `checkpointable/name`.
+
+    Orbax saves only whole arrays that are in memory, and one layer of a released model can be 11 GB. So it saves a
+    stand-in for each, in a folder under `scratch`, and all but the stand-ins is kept.
+    """
+    trees: dict[str, dict[str, np.ndarray]] = {}
+    for group, name in (array.split("/") for array in arrays):
+        trees.setdefault(group, {})[name] = np.zeros(1)
+    with tempfile.TemporaryDirectory(dir=scratch) as parent, _orbax_quietened():
+        import orbax.checkpoint.experimental.v1 as ocp
+
+        folder, context = Path(parent, "checkpoint"), ocp.Context()
+        context.array.saving.use_ocdbt = False
+        context.array.saving.use_zarr3 = True
+        with context, _as_os_error():
+            ocp.save_checkpointables(folder, trees)
+        paths = sorted(path for path in (*folder.glob("*"), *folder.glob("*/*")) if path.is_file())
+        files = {path.relative_to(folder).as_posix(): path.read_bytes() for path in paths}
+    # Orbax needs only that this file exists, and would leave the path of the scratch folder in it.
+    return files | {"commit_success.txt": b""}
+
+
+@contextmanager
+def _as_os_error() -> Iterator[None]:
+    """TensorStore raises ValueError when the disk is full, with the system's error number deep in its message."""
+    try:
+        yield
+    except ValueError as error:
+        if code := re.search(r"os_error_code='(\d+)'", str(error)):
+            raise OSError(int(code[1]), os.strerror(int(code[1]))) from error
+        raise OSError(str(error).partition(" [")[0]) from error
+
+
+@contextmanager
+def _orbax_quietened() -> Iterator[None]:
+    """Orbax warns that there is no OCDBT store to merge, and its logging configures a root logger with no handler."""
+
+    def is_relevant(record: logging.LogRecord) -> bool:
+        return "Skipping merge of OCDBT" not in record.getMessage()
+
+    absl, root, stand_in = logging.getLogger("absl"), logging.getLogger(), logging.NullHandler()
+    absl.addFilter(is_relevant)
+    root.addHandler(stand_in)
+    try:
+        yield
+    finally:
+        absl.removeFilter(is_relevant)
+        root.removeHandler(stand_in)
