@@ -1,6 +1,7 @@
 """The public functions. Both serve prefill and decode alike, and both expect the new tokens to be in the cache already.
 
 Row r of the tables owns `lengths[r]` tokens from `starts[r]` on, after `context[r]` earlier ones of its sequence.
+Tables are traced, so their values cannot be refused: tokens past the end of the queries or of the table are left out.
 """
 
 import functools
@@ -9,13 +10,13 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Float32, Int
 
-from pallas_kernels.attention.packing import PerRow
-from pallas_kernels.attention.pages import PAGE_SIZE, KVPages, check_pages
-from pallas_kernels.dispatch import Kernels
+from pallas_kernels.attention.packing import PerRow, within_bounds
+from pallas_kernels.attention.pages import PAGE_SIZE, WIDE_FORMATS, KVPages, check_pages
+from pallas_kernels.dispatch import Choice, Kernels
 from pallas_kernels.sparse import xla
+from pallas_kernels.sparse.selection import choose_attention, choose_selection, implementation
 
 
-@functools.partial(jax.jit, static_argnames=("block_size", "top_blocks", "init_blocks", "local_blocks", "kernels"))
 def select_blocks(
     index_q: Float[Array, "tokens kv_heads index_dim"],
     cache: KVPages,
@@ -35,7 +36,7 @@ def select_blocks(
     A block's score is the best product of the index query with an index key in it that is not in the future. The first
     `init_blocks` and the last `local_blocks` are always among those chosen, and ties go to the earlier block.
     """
-    _check(cache, page_table, (starts, lengths, context), block_size)
+    _check("index_q", index_q, cache, page_table, (starts, lengths, context), block_size)
     if cache.index_keys is None:
         raise ValueError("the cache has no index keys; make it with empty_pages(..., index_dim=...)")
     if index_q.ndim != 3 or index_q.shape[2] != cache.index_keys.shape[3]:
@@ -46,10 +47,10 @@ def select_blocks(
             "which must be at least 0 and 1"
         )
     rule = xla.Rule(block_size, top_blocks, init_blocks, local_blocks)
-    return xla.select_blocks(index_q, cache.index_keys, page_table, starts, lengths, context, rule)
+    choice = choose_selection(kernels, index_q, cache.index_keys, rule)
+    return _select(index_q, cache.index_keys, page_table, (starts, lengths, context), rule, choice)
 
 
-@functools.partial(jax.jit, static_argnames=("block_size", "kernels"))
 def sparse_attention(
     q: Float[Array, "tokens heads dim"],
     cache: KVPages,
@@ -66,21 +67,51 @@ def sparse_attention(
 
     Tokens in gaps, and tokens with nothing to see, get zeros.
     """
-    _check(cache, page_table, (starts, lengths, context), block_size)
+    _check("q", q, cache, page_table, (starts, lengths, context), block_size)
     _, kv_heads, _, dim = cache.keys.shape
     if q.ndim != 3 or q.shape[1] % kv_heads or q.shape[2] != dim:
         raise ValueError(f"q must be [tokens, a multiple of {kv_heads} heads, {dim}], got {q.shape}")
-    if blocks.ndim != 3 or blocks.shape[:2] != (len(q), kv_heads) or not jnp.issubdtype(blocks.dtype, jnp.integer):
+    shaped = blocks.ndim == 3 and blocks.size and blocks.shape[:2] == (len(q), kv_heads)
+    if not shaped or not jnp.issubdtype(blocks.dtype, jnp.integer):
         raise ValueError(f"blocks must be integers [{len(q)}, {kv_heads}, chosen], got {blocks.dtype} {blocks.shape}")
-    return xla.sparse_attention(q, cache, blocks, page_table, starts, lengths, context, block_size)
+    choice = choose_attention(kernels, q, cache, block_size)
+    return _attend(
+        q, cache._replace(index_keys=None), blocks, page_table, (starts, lengths, context), block_size, choice
+    )
 
 
-def _check(cache: KVPages, page_table: Array, tables: tuple[Array, ...], block_size: int) -> None:
+@functools.partial(jax.jit, static_argnames=("rule", "choice"))
+def _select(
+    index_q: Array, index_keys: Array, page_table: Array, spans: tuple[Array, ...], rule: xla.Rule, choice: Choice
+) -> Array:
+    tables = within_bounds(len(index_q), page_table, *spans)
+    return implementation(choice).select_blocks(index_q, index_keys, *tables, rule)
+
+
+@functools.partial(jax.jit, static_argnames=("block_size", "choice"))
+def _attend(
+    q: Array,
+    cache: KVPages,
+    blocks: Array,
+    page_table: Array,
+    spans: tuple[Array, ...],
+    block_size: int,
+    choice: Choice,
+) -> Array:
+    tables = within_bounds(len(q), page_table, *spans)
+    return implementation(choice).sparse_attention(q, cache, blocks.astype(jnp.int32), *tables, block_size)
+
+
+def _check(name: str, q: Array, cache: KVPages, page_table: Array, tables: tuple[Array, ...], block_size: int) -> None:
     check_pages(cache)
+    if not q.size or q.dtype not in WIDE_FORMATS:
+        raise ValueError(f"{name} must be non-empty and float32, bfloat16 or float16, got {q.dtype} {q.shape}")
     if block_size < 1 or PAGE_SIZE % block_size:
         raise ValueError(f"block_size must divide the page size of {PAGE_SIZE}, got {block_size}")
-    if page_table.ndim != 2 or any(table.shape != page_table.shape[:1] for table in tables):
+    if page_table.ndim != 2 or not page_table.size or any(table.shape != page_table.shape[:1] for table in tables):
         raise ValueError(
-            "page_table must be [rows, pages], and starts, lengths and context [rows], "
+            "page_table must be a non-empty [rows, pages], and starts, lengths and context [rows], "
             f"got {page_table.shape} and {[table.shape for table in tables]}"
         )
+    if not all(jnp.issubdtype(table.dtype, jnp.integer) for table in (page_table, *tables)):
+        raise ValueError("page_table, starts, lengths and context must hold integers")

@@ -89,7 +89,7 @@ def sparse_attention(
     tokens, kv_heads, chosen = blocks.shape
     tile, per_page, dtype = min(ATTENTION_TILE, tokens), PAGE_SIZE // block_size, product_dtype(q, cache.keys)
     rows, positions = locate_tokens(tokens, starts, lengths, context)
-    blocks = jnp.where(positions[:, None, None] >= 0, blocks, -1)
+    blocks = jnp.where(blocks <= positions[:, None, None] // block_size, blocks, -1)
 
     def attend_tile(index: Array, out: Array) -> Array:
         # The last tile overlaps the one before it, and writes the same results there.

@@ -1,0 +1,194 @@
+"""Prefill, page by page: `sparse_visits` loads a page once for a whole run of visits, and gathers their queries.
+
+One block     a stretch of the sorted visits, one run at a time, as many at once as fill 64 rows
+Shared        a page of keys and one of values in 16 bits; those rows' queries, outputs and denominators. Two blocks fit
+              on an SM, to hide each other's waits. The next queries load during the softmax and the second product.
+Registers     the scores [64, 128], then the output [64, 128], both float32
+
+Why it is safe: both products are awaited at once, and Mosaic synchronises the warpgroup before each copy and each store,
+so no operand is overwritten in use. `commit_smem` follows the writes to a page and those to the outputs, which wait
+until the last copies have read them. Every load is awaited once. Each visit has its own slot.
+"""
+
+import functools
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.experimental import pallas as pl
+from jax.experimental.pallas import mosaic_gpu as plgpu
+from jaxtyping import Array, Float, Float32, Int32
+
+from pallas_kernels.attention.hopper.page import PAGE, TO_EXPONENT, clear_tail
+from pallas_kernels.attention.hopper.page_loop import Scalar, in_groups
+from pallas_kernels.attention.packing import PerRow
+from pallas_kernels.attention.pages import PAGE_SIZE, KVPages
+from pallas_kernels.attention.tiles import HEAD_DIM
+from pallas_kernels.dispatch import launcher
+from pallas_kernels.mosaic import WGMMA, Ref, iota, product, product_from_registers, store_small
+from pallas_kernels.sparse.hopper.visits import WINDOW, merge_visits, sort_visits
+from pallas_kernels.sparse.tiles import BAND, TILES
+
+
+class Scratch(NamedTuple):
+    keys: Any
+    values: Any
+    q: Any
+    out: Any
+    log_totals: Any
+    page_loaded: Any
+    q_loaded: Any
+
+
+@launcher
+def attend_by_page(
+    q: Float[Array, "tokens heads dim"],
+    cache: KVPages,
+    blocks: Int32[Array, "tokens kv_heads chosen"],
+    page_table: Int32[Array, "rows pages"],
+    starts: PerRow,
+    lengths: PerRow,
+    context: PerRow,
+    *,
+    interpret: plgpu.InterpretGPUParams | None,
+) -> Float32[Array, "tokens heads dim"]:
+    kv_heads, visits = blocks.shape[1], sort_visits(blocks, page_table.shape[1], starts, lengths, context)
+    groups, (chunks, size, _, _), count = in_groups(q, kv_heads), visits.seen.shape, visits.slots.shape[1]
+    group = groups.shape[2]
+    owned = min(TILES.prefill_visits, max(BAND // group, pl.next_power_of_2(count // (2 * TILES.multiprocessors) + 1)))
+
+    def sparse_visits(*refs: Ref) -> None:
+        _visits(size, owned, *refs)
+
+    page, band = plgpu.SMEM(PAGE, q.dtype), plgpu.SMEM((BAND, HEAD_DIM), q.dtype)
+    barriers = plgpu.Barrier(num_arrivals=2), plgpu.Barrier(num_arrivals=BAND // group)
+    kernel = plgpu.kernel(
+        sparse_visits,
+        out_type=[
+            jax.ShapeDtypeStruct((count, group, HEAD_DIM), q.dtype),
+            jax.ShapeDtypeStruct((count, group), jnp.float32),
+        ],
+        scratch_types=[Scratch(page, page, band, band, plgpu.SMEM((BAND,), jnp.float32), *barriers)],
+        grid=(count // owned,),
+        grid_names=("block",),
+        compiler_params=plgpu.CompilerParams(approx_math=True),
+        interpret=interpret,
+    )
+
+    def attend(chunk: Scalar) -> Float32[Array, "size kv_heads members dim"]:
+        tables = page_table, starts, lengths, context, visits.targets, visits.slots, chunk[None]
+        partial, log_totals = kernel(groups.reshape(-1, group, HEAD_DIM), cache, *tables)
+        members = q.shape[1] // kv_heads
+        return merge_visits(partial[:, :members], log_totals[:, :members], visits.seen[chunk])
+
+    return lax.map(attend, jnp.arange(chunks, dtype=jnp.int32)).reshape(-1, *q.shape[1:])[: len(q)]
+
+
+def _visits(
+    size: int,
+    owned: int,
+    q: Float[Ref, "pairs group dim"],
+    cache: KVPages,
+    page_table: Int32[Ref, "rows pages"],
+    starts: Int32[Ref, " rows"],
+    lengths: Int32[Ref, " rows"],
+    context: Int32[Ref, " rows"],
+    targets: Int32[Ref, "chunks visits"],
+    all_slots: Int32[Ref, "chunks visits"],
+    current: Int32[Ref, " 1"],
+    partial: Float[Ref, "visits group dim"],
+    log_totals: Float32[Ref, "visits group"],
+    scratch: Scratch,
+) -> None:
+    (pages, kv_heads, _, _), width, group = cache.keys.shape, page_table.shape[1], q.shape[1]
+    chosen, chunk, first = partial.shape[0] // (size * kv_heads), current[0], lax.axis_index("block") * owned
+    window_start = lax.div(first, WINDOW) * WINDOW
+    window = targets[chunk, pl.ds(window_start, WINDOW)]
+    places = [pl.ds(place, group) for place in range(0, BAND, group)]
+
+    def gather(slots: list[Scalar]) -> None:
+        for slot, place in zip(slots, places, strict=True):
+            pair = chunk * size * kv_heads + lax.div(slot, chosen)
+            plgpu.copy_gmem_to_smem(q.at[pair], scratch.q.at[place], scratch.q_loaded)
+
+    def scatter(slot: Scalar, place: pl.Slice) -> None:
+        plgpu.copy_smem_to_gmem(scratch.out.at[place], partial.at[slot])
+        logs = plgpu.load(scratch.log_totals.at[place], layout=WGMMA.reduce(0), optimized=False)
+        store_small(log_totals.at[slot], logs)
+
+    def attend_run(start: Scalar, stop: Scalar, row: Scalar, head: Scalar, block: Scalar) -> None:
+        steps, before = pl.cdiv(stop - start, len(places)), context[row] - block * PAGE_SIZE
+        # How many of the page's keys the chunk's first token would see, were it in this row.
+        first_sees = before + chunk * size - starts[row] + 1
+
+        def slots_of(step: Scalar | int) -> list[Scalar]:
+            # A run's last visit also fills the places that are left over.
+            return [all_slots[chunk, jnp.minimum(start + step * len(places) + i, stop - 1)] for i in range(len(places))]
+
+        def step(step: Scalar, slots: list[Scalar]) -> list[Scalar]:
+            upcoming = slots_of(step + 1)
+            plgpu.barrier_wait(scratch.q_loaded)
+            scores = product(scratch.q, scratch.keys.transpose((1, 0)))
+            pl.when(step + 1 < steps)(lambda: gather(upcoming))
+            results = _attend(scores, [first_sees + lax.div(slot, kv_heads * chosen) for slot in slots], scratch.values)
+
+            plgpu.wait_smem_to_gmem(0, wait_read_only=True)
+            scratch.out[...], scratch.log_totals[...] = results
+            plgpu.commit_smem()
+            for i, (slot, place) in enumerate(zip(slots, places, strict=True)):
+                pl.when(start + step * len(places) + i < stop)(functools.partial(scatter, slot, place))
+            return upcoming
+
+        slots = slots_of(0)
+        gather(slots)
+        _load_page(cache, (jnp.clip(page_table[row, block], 0, pages - 1), head), before + lengths[row], scratch)
+        lax.fori_loop(0, steps, step, slots)
+
+    def next_run(start: Scalar) -> Scalar:
+        target = targets[chunk, start]
+        stop = jnp.minimum(window_start + (window <= target).astype(jnp.int32).sum(), first + owned)
+        pair, block = lax.div(target, width + 1), lax.rem(target, width + 1)
+        row, head = lax.div(pair, kv_heads) - chunk, lax.rem(pair, kv_heads)
+        pl.when(block < width)(lambda: attend_run(start, stop, row, head, block))
+        return stop
+
+    lax.while_loop(lambda start: start < first + owned, next_run, first)
+    plgpu.wait_smem_to_gmem(0)
+
+
+def _load_page(cache: KVPages, index: tuple[Scalar, Scalar], written: Scalar, scratch: Scratch) -> None:
+    tiles = scratch.keys, scratch.values
+    if cache.key_scales is None:
+        for stored, tile in zip(cache[:2], tiles, strict=True):
+            plgpu.copy_gmem_to_smem(stored.at[index], tile, scratch.page_loaded)
+        plgpu.barrier_wait(scratch.page_loaded)
+    else:
+        # FP8 comes through registers, since room to land it in shared memory would cost the SM its second block.
+        layout, load = plgpu.Layout.WGMMA_UPCAST_4X, functools.partial(plgpu.load, optimized=False)
+        narrow = [load(stored.at[index], layout=layout) for stored in cache[:2]]
+        scales = [load(stored.at[index], layout=layout.reduce(1)) for stored in cache[2:4]]
+        for tile, x, factors in zip(tiles, narrow, scales, strict=True):
+            tile[...] = (x.astype(jnp.float32) * lax.broadcast_in_dim(factors, PAGE, (0,))).astype(tile.dtype)
+    pl.when(written < PAGE_SIZE)(lambda: clear_tail(scratch.values, written))
+    plgpu.commit_smem()
+
+
+def _attend(
+    scores: Float32[Array, "64 keys"], visible: list[Scalar], values: Float[Ref, "keys dim"]
+) -> tuple[Float[Array, "64 dim"], Float32[Array, " 64"]]:
+    """Outputs and base-2 logarithms of denominators. Visit i sees its first `visible[i]` keys, which is at least one."""
+
+    def across(each_row: Array) -> Array:
+        return lax.broadcast_in_dim(each_row, scores.shape, (0,))
+
+    rows = plgpu.broadcasted_iota(jnp.int32, (BAND,), 0, layout=WGMMA.reduce(1))
+    limit = jnp.broadcast_to(visible[0], (BAND,))
+    for i in range(1, len(visible)):
+        limit = jnp.where(rows >= i * BAND // len(visible), visible[i], limit)
+    scores = jnp.where(iota(scores.shape, 1) < across(limit), scores * TO_EXPONENT, -jnp.inf)
+    peak = scores.max(1)
+    weights = jnp.exp2(scores - across(peak))
+    total = weights.sum(1)
+    out = product_from_registers(weights.astype(values.dtype), values) * across(1 / total)
+    return out.astype(values.dtype), peak + jnp.log2(total)
