@@ -8,7 +8,7 @@ from jaxtyping import Array, Float, Float32, Int32
 
 from pallas_kernels.dispatch import Choice, Kernels
 from pallas_kernels.lightning.gradient import prefill_vjp
-from pallas_kernels.lightning.segments import Sequences
+from pallas_kernels.lightning.segments import Sequences, within
 from pallas_kernels.lightning.selection import implementation, select_kernels
 
 
@@ -73,23 +73,18 @@ def lightning_decode(
 def _decode(
     q: Array, k: Array, v: Array, slopes: Array, pool: Array, initial_index: Array, final_index: Array, choice: Choice
 ) -> tuple[Array, Array]:
-    indices = _within(pool, initial_index), _within(pool, final_index)
-    return implementation(choice).decode(q, k, v, slopes, pool, *indices)
+    return implementation(choice).decode(q, k, v, slopes, pool, initial_index, final_index)
 
 
 @functools.partial(jax.jit, static_argnames="choice")
 def _prefill(
     q: Array, k: Array, v: Array, slopes: Array, pool: Array, sequences: Sequences, choice: Choice
 ) -> tuple[Array, Array]:
-    # The kernels check no bounds, so a wrong table must not be able to send them outside the arrays.
+    # The prefill kernels check no bounds, so a wrong table must not be able to send them outside the arrays.
     starts = jnp.clip(sequences.starts, 0, len(q))
     lengths = jnp.clip(sequences.lengths, 0, len(q) - starts)
-    sequences = Sequences(starts, lengths, _within(pool, sequences.initial_index), _within(pool, sequences.final_index))
+    sequences = Sequences(starts, lengths, within(pool, sequences.initial_index), within(pool, sequences.final_index))
     return _differentiable_prefill(choice, q, k, v, slopes, pool, sequences)
-
-
-def _within(pool: Float32[Array, "R H D D"], index: Int32[Array, " S"]) -> Int32[Array, " S"]:
-    return jnp.where(index < len(pool), index, -1)
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0,))

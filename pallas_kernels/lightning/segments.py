@@ -66,6 +66,11 @@ def split(sequences: Sequences, tokens: int, length: int) -> tuple[Segments, Seg
     return full, tails
 
 
+def within(pool: Float32[Array, "R H D D"], index: Int32[Array, " N"]) -> Int32[Array, " N"]:
+    """The indices, with -1 for those past the end of the pool."""
+    return jnp.where(index < len(pool), index, -1)
+
+
 def read_states(pool: Float32[Array, "R H D D"], index: Int32[Array, " N"]) -> Float32[Array, "N H D D"]:
     """Rows of the pool, or zeros where the index is negative."""
     return jnp.where((index >= 0)[:, None, None, None], pool[jnp.maximum(index, 0)], 0.0)

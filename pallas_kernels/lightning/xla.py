@@ -11,7 +11,7 @@ from jax import lax
 from jaxtyping import Array, Float, Float32, Int32
 
 from pallas_kernels.dispatch import target_kind
-from pallas_kernels.lightning.segments import Segments, Sequences, join, read_states, split, write_states
+from pallas_kernels.lightning.segments import Segments, Sequences, join, read_states, split, within, write_states
 from pallas_kernels.lightning.tiles import TILES
 
 # A GPU would otherwise round float32 operands to TF32.
@@ -27,7 +27,8 @@ def decode(
     initial_index: Int32[Array, " B"],
     final_index: Int32[Array, " B"],
 ) -> tuple[Float32[Array, "B H D"], Float32[Array, "R H D D"]]:
-    """One step of the recurrence for each row."""
+    """One step of the recurrence for each row. An index outside the pool means no row."""
+    initial_index, final_index = within(pool, initial_index), within(pool, final_index)
     q, k, v = (x.astype(jnp.float32) for x in (q, k, v))
     # Near 1, exp(-slope) rounds the same way at every step and the error compounds. expm1 keeps those digits.
     shrink = jnp.expm1(-slopes)[:, None, None]

@@ -1,6 +1,7 @@
 """Both versions of both lightning ops against a float64 recurrence. Run this module to print their errors."""
 
 import contextlib
+import dataclasses
 import functools
 from typing import NamedTuple
 
@@ -11,10 +12,11 @@ import pytest
 from jax import lax
 
 from pallas_kernels.lightning import lightning_decode, lightning_prefill, xla
-from pallas_kernels.lightning.tiles import Tiles
+from pallas_kernels.lightning.tiles import TILES, Tiles
 from tests.interpreter import needs_pallas, race_free
 
 SLOWEST_RELEASED_SLOPE = 4.9486e-5
+INTERPRETED = [pytest.mark.interpreted, needs_pallas]
 
 
 class Version(NamedTuple):
@@ -33,8 +35,8 @@ class Version(NamedTuple):
 XLA = pytest.param(Version("xla", "float32", 1e-5), id="xla-float32")
 XLA_BF16 = pytest.param(Version("xla", "bfloat16", 1e-5), id="xla-bfloat16")
 XLA_F16 = pytest.param(Version("xla", "float16", 1e-5), id="xla-float16")
-PALLAS = pytest.param(Version("pallas", "bfloat16", 4e-3), id="pallas-bfloat16", marks=needs_pallas)
-PALLAS_F16 = pytest.param(Version("pallas", "float16", 5e-4), id="pallas-float16", marks=needs_pallas)
+PALLAS = pytest.param(Version("pallas", "bfloat16", 4e-3), id="pallas-bfloat16", marks=INTERPRETED)
+PALLAS_F16 = pytest.param(Version("pallas", "float16", 5e-4), id="pallas-float16", marks=INTERPRETED)
 
 
 def draw(tokens, dtype, slopes=(0.01,), rows=6, dim=128, seed=0):
@@ -138,6 +140,28 @@ def test_nothing_overflows_for_any_slope_or_far_past_the_range_of_float16(versio
     assert_results(version(lightning_prefill, *inputs), expected, inputs[4], [1], version.tolerance)
 
 
+@pytest.mark.parametrize("version", [XLA_F16, PALLAS_F16])
+def test_small_columns_of_the_state_keep_their_digits_beside_large_ones(version):
+    q, k, v, slopes, pool = draw(100, version.dtype, rows=1)
+    sizes = np.float32(2.0 ** np.linspace(-10, 10, 128))
+    inputs = q, k, (v * sizes).astype(v.dtype), slopes, pool * sizes, *table((0, 100, 0, 0))
+    out, expected = version(lightning_prefill, *inputs)[0], recurrence(*inputs)[0]
+    assert np.all(np.linalg.norm(out - expected, axis=0) < 2 * version.tolerance * np.linalg.norm(expected, axis=0))
+
+
+@pytest.mark.parametrize("version", [PALLAS])
+def test_the_smallest_tiles_that_a_sweep_may_choose(version, monkeypatch):
+    """No other test has these shapes, so they are traced anew."""
+    for field in dataclasses.fields(Tiles):
+        monkeypatch.setattr(TILES, field.name, min(field.metadata.get("among", [field.default])))
+    q, k, v, slopes, pool = draw(270, version.dtype, rows=3)
+    prefill = q, k, v, slopes, pool, *table((5, 265, 0, 1))
+    assert_results(version(lightning_prefill, *prefill), recurrence(*prefill), pool, [1], version.tolerance)
+    token = q[:1], k[:1], v[:1], slopes, pool
+    expected = recurrence(*token, *table((0, 1, 0, 1)))
+    assert_results(version(lightning_decode, *token, *table((0, 1))), expected, pool, [1], 1e-6)
+
+
 @pytest.mark.parametrize("version", [PALLAS])
 def test_a_block_takes_several_segments_when_heads_are_many(version, monkeypatch):
     monkeypatch.setattr(Tiles, "lanes", lambda self, heads: 2)  # as with 64 heads
@@ -152,7 +176,7 @@ def test_xla_takes_any_length_and_width(tokens, dim):
     assert_results(jax.device_get(lightning_prefill(*inputs)), recurrence(*inputs), inputs[4], [1], 1e-5)
 
 
-@pytest.mark.parametrize("version", [XLA, XLA_F16, PALLAS])
+@pytest.mark.parametrize("version", [XLA, XLA_F16, PALLAS, PALLAS_F16])
 def test_decode_matches_the_recurrence_in_place_forked_fresh_and_padded(version):
     check_decode(version.dtype, functools.partial(version, lightning_decode))
 
@@ -169,6 +193,13 @@ def check_decode(dtype, decode):
     expected = recurrence(q, k, v, slopes, pool, range(5), [1] * 5, initial_index, final_index)
     actual = decode(q, k, v, slopes, pool, initial_index, final_index)
     assert_results(actual, expected, pool, final_index, 1e-6)
+
+
+@pytest.mark.parametrize("version", [XLA, PALLAS])
+def test_decode_takes_any_slope(version):
+    q, k, v, slopes, pool = draw(1, version.dtype, slopes=(0.0, 5.0, np.inf), rows=1)
+    expected = recurrence(q, k, v, slopes, pool, *table((0, 1, 0, 0)))
+    assert_results(version(lightning_decode, q, k, v, slopes, pool, *table((0, 0))), expected, pool, [0], 1e-6)
 
 
 @pytest.mark.parametrize("version", [XLA, PALLAS])
@@ -229,7 +260,7 @@ def test_heads_split_over_a_mesh_inside_loops(version, devices):
 
 @pytest.mark.parametrize(
     ("version", "tokens", "dim"),
-    [(XLA.values[0], 640, 8), pytest.param(PALLAS.values[0], 64, 128, marks=needs_pallas)],
+    [(XLA.values[0], 640, 8), pytest.param(PALLAS.values[0], 64, 128, marks=INTERPRETED)],
     ids=["xla", "pallas"],
 )
 def test_gradients_match_the_recurrence(version, tokens, dim):

@@ -16,6 +16,11 @@ def test_a_table_that_points_outside_the_arrays_touches_nothing_there(version):
     assert_close(out, recurrence(q, k, v, slopes, pool, *table((20, 12, -1, -1)))[0], version.tolerance)
     assert new_pool.tobytes() == pool.tobytes()
 
+    token = q[:1], k[:1], v[:1], slopes, pool
+    out, new_pool = version(lightning_decode, *token, *table((1, 1)))
+    assert_close(out, recurrence(*token, *table((0, 1, -1, -1)))[0], 1e-6)
+    assert new_pool.tobytes() == pool.tobytes()
+
 
 @pytest.mark.parametrize(
     ("op", "tokens", "indices"),

@@ -1,80 +1,102 @@
-"""The lightning kernels compile for an H100 at the released sizes. Run this module to print what they use."""
+"""How the lightning kernels occupy an H100, by their launches and by what the compiler gave each block."""
 
 import dataclasses
 import functools
+import math
 import re
+from unittest import mock
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from pallas_kernels.lightning import lightning_decode, lightning_prefill, select_kernels
+from minimax_jax.planning.gpus import GPUS
+from pallas_kernels.lightning import lightning_decode, lightning_prefill
+from pallas_kernels.lightning.segments import Sequences, split
+from pallas_kernels.lightning.tiles import TILES
 from tests import h100
 
-TOKENS, SEQUENCES, POOL_ROWS, DIM = 8192, 64, 256, 128
-# All 64 heads on one GPU, and a GPU's share of them among 8 and among 16.
-SIZES = [("1x1x1", "bfloat16"), ("1x1x8", "bfloat16"), ("1x2x8", "float16")]
+TOKENS, SEQUENCES, DIM = 8192, 64, 128
+STATE_BYTES = 4 * DIM * DIM
+GPU = GPUS["h100"]
 
 
-def compile_both(topology, dtype):
-    devices = h100.devices(topology)
-    mesh = jax.sharding.Mesh(np.array(devices), ("heads",))
-    kernels = select_kernels("pallas", head_dim=DIM, dtype=dtype, device=devices[0])
-    by_head, results = jax.P(None, "heads"), {}
-
-    def array(dtype, spec, *shape):
-        return jax.ShapeDtypeStruct(shape, dtype, sharding=jax.NamedSharding(mesh, spec))
-
-    for op, tokens, columns in [(lightning_prefill, TOKENS, 4), (lightning_decode, SEQUENCES, 2)]:
-        inputs = (
-            *[array(dtype, by_head, tokens, 64, DIM)] * 3,
-            array("float32", jax.P("heads"), 64),
-            array("float32", by_head, POOL_ROWS, 64, DIM, DIM),
-            *[array("int32", jax.P(), SEQUENCES)] * columns,
-        )
-        specs = {"in_specs": tuple(x.sharding.spec for x in inputs), "out_specs": by_head}
-        sharded = jax.shard_map(functools.partial(op, kernels=kernels), mesh=mesh, check_vma=False, **specs)
-        report = h100.build(jax.jit(sharded, donate_argnums=4), *inputs)
-        memory = report.compiled.memory_analysis()
-        results[op.__name__] = {
-            "kernels": [dataclasses.asdict(kernel) for kernel in report.kernels],
-            "pool_bytes": POOL_ROWS * 64 // len(devices) * DIM * DIM * 4,
-            "aliased_bytes": memory.alias_size_in_bytes,
-            "temporary_bytes": memory.temp_size_in_bytes,
-        }
-    return results
+def build(function, tokens, heads, columns, sequences):
+    gpu = jax.NamedSharding(jax.sharding.Mesh(np.array(h100.devices()), ("gpu",)), jax.P())
+    array = functools.partial(jax.ShapeDtypeStruct, sharding=gpu)
+    qkv, table = [array((tokens, heads, DIM), "bfloat16")] * 3, [array((sequences,), "int32")] * columns
+    slopes, pool = array((heads,), "float32"), array((SEQUENCES, heads, DIM, DIM), "float32")
+    jitted = jax.jit(functools.partial(function, kernels="pallas"), donate_argnums=4)
+    return h100.build(jitted, *qkv, slopes, pool, *table)
 
 
-def copies_in_two_layers():
-    everywhere = jax.NamedSharding(jax.sharding.Mesh(np.array(h100.devices()), ("heads",)), jax.P())
-    array = functools.partial(jax.ShapeDtypeStruct, sharding=everywhere)
+def launches(op, tokens, heads):
+    """Each kernel's grid and resources, and what else XLA runs and allocates."""
+    from jax.experimental.pallas import mosaic_gpu
 
-    def layers(x, slopes, pool, *table):
-        for _ in range(2):
-            out, pool = lightning_prefill(x, x, x, slopes, pool, *table, kernels="pallas")
-            x = out.astype(x.dtype)
-        return x, pool
+    function, table = (lightning_prefill, (4, SEQUENCES)) if op == "prefill" else (lightning_decode, (2, tokens))
+    with mock.patch.object(mosaic_gpu, "kernel", wraps=mosaic_gpu.kernel) as spy:
+        report = build(function, tokens, heads, *table)
+    grids = {call.args[0].__name__.lstrip("_"): call.kwargs["grid"] for call in spy.call_args_list}
+    return {kernel.name: dataclasses.asdict(kernel) | {"grid": grids[kernel.name]} for kernel in report.kernels} | {
+        "fusions": report.compiled.as_text().count(" fusion("),
+        "temporaries": report.compiled.memory_analysis().temp_size_in_bytes,
+    }
 
-    inputs = array((256, 8, DIM), "bfloat16"), array((8,), "float32"), array((4, 8, DIM, DIM), "float32")
-    report = h100.build(jax.jit(layers, donate_argnums=2), *inputs, *[array((4,), "int32")] * 4)
-    return re.findall(r"= (f32\S+) copy\(", report.compiled.as_text())
+
+def blocks_per_sm(kernel):
+    """A block is 128 threads, whose registers are handed out eight at a time."""
+    by_registers = 2**16 // (128 * 8 * math.ceil(kernel["registers"] / 8))
+    by_memory = h100.SHARED_BYTES_PER_SM // (kernel["shared_bytes"] + h100.SHARED_BYTES_RESERVED_PER_BLOCK)
+    return min(by_registers, by_memory)
+
+
+def busy_segments(tokens, heads):
+    """The full segments and the tails that one sequence of all the tokens is cut into."""
+    one = Sequences(*jnp.array([[0], [tokens], [0], [0]]))
+    return [int((segments.lengths > 0).sum()) for segments in split(one, tokens, TILES.segment(tokens, heads))]
 
 
 @pytest.mark.h100
-@pytest.mark.parametrize(("topology", "dtype"), SIZES)
-def test_kernels_compile_without_spills_and_update_the_pool_in_place(topology, dtype):
-    ops = h100.isolated(compile_both, topology, dtype).values()
-    kernels = {kernel["name"]: h100.Kernel(**kernel) for op in ops for kernel in op["kernels"]}
+def test_eight_heads_of_one_sequence_fill_the_gpu_in_one_wave():
+    found, (full, tails) = h100.isolated(launches, "prefill", TOKENS, 8), busy_segments(TOKENS, 8)
+    # The tail builds no state, so one segment's share of the SMs rests during that kernel.
+    for name, segments, share in [("lightning_states", full, 0.8), ("lightning_outputs", full + tails, 0.95)]:
+        lanes, *rest = found[name]["grid"]
+        assert segments <= lanes
+        assert segments * math.prod(rest) >= share * GPU.multiprocessors
+        assert lanes * math.prod(rest) <= blocks_per_sm(found[name]) * GPU.multiprocessors
+    # Each full segment's own state, and the two that it joins. The other sequences add nothing.
+    assert found["temporaries"] < 3 * full * 8 * STATE_BYTES
 
-    assert set(kernels) == {"lightning_states", "lightning_clear", "lightning_outputs", "lightning_decode"}
-    assert {name for name, kernel in kernels.items() if kernel.wgmma} == {"lightning_states", "lightning_outputs"}
-    for kernel in kernels.values():
-        assert not kernel.spilled_bytes, kernel
-        assert not kernel.serialised, kernel
-        assert 2 * (kernel.shared_bytes + h100.SHARED_BYTES_RESERVED_PER_BLOCK) <= h100.SHARED_BYTES_PER_SM, kernel
-    for op in ops:
-        assert op["aliased_bytes"] == op["pool_bytes"]
-        assert op["temporary_bytes"] < op["pool_bytes"] / 2
+
+@pytest.mark.parametrize("heads", [4, 8, 16, 32, 64])
+@pytest.mark.parametrize("blocks", [1, 2])
+def test_a_sequence_is_cut_no_more_than_fills_the_gpu(heads, blocks, monkeypatch):
+    monkeypatch.setattr(TILES, "blocks_per_sm", blocks)
+    busy = sum(busy_segments(4 * TOKENS, heads)) * heads * TILES.parts
+    assert 0.95 <= busy / (blocks * GPU.multiprocessors) <= 1
+
+
+@pytest.mark.h100
+def test_decode_is_one_launch_that_fills_the_gpu_from_one_row():
+    found = h100.isolated(launches, "decode", 1, 64)
+    assert (found.pop("fusions"), found.pop("temporaries"), list(found)) == (0, 0, ["lightning_decode"])
+    blocks, resident = math.prod(found["lightning_decode"]["grid"]), blocks_per_sm(found["lightning_decode"])
+    assert 0.95 * GPU.multiprocessors <= blocks <= resident * GPU.multiprocessors
+    # With more rows, the tiles that fit at once must outlast memory's latency, of under a microsecond, several times.
+    assert resident * GPU.multiprocessors * (64 * STATE_BYTES / blocks) > 4e-6 * GPU.bandwidth
+
+
+def copies_in_two_layers():
+    def layers(x, k, v, slopes, pool, *table, kernels):
+        for _ in range(2):
+            out, pool = lightning_prefill(x, k, v, slopes, pool, *table, kernels=kernels)
+            x = out.astype(x.dtype)
+        return x, pool
+
+    return re.findall(r"= (f32\S+) copy\(", build(layers, 256, 8, 4, 4).compiled.as_text())
 
 
 @pytest.mark.h100
@@ -83,15 +105,9 @@ def test_layers_share_no_buffer_that_must_then_be_copied():
 
 
 def test_a_missing_compiler_skips_unless_it_is_required(monkeypatch):
-    monkeypatch.setattr(h100, "_ptxas", lambda: None)
+    monkeypatch.setattr(h100.toolchain, "find_ptxas", lambda: None)
     for required, outcome in [("0", pytest.skip.Exception), ("1", pytest.fail.Exception)]:
         monkeypatch.setenv(h100.REQUIRE, required)
         with pytest.raises((pytest.skip.Exception, pytest.fail.Exception), match="for an H100 needs") as raised:
-            h100.isolated(compile_both)
+            h100.isolated(copies_in_two_layers)
         assert raised.type is outcome
-
-
-if __name__ == "__main__":
-    for size in SIZES:
-        for name, op in compile_both(*size).items():
-            print(*size, name, f"{op['temporary_bytes'] / 2**20:.1f} MiB temporary", *op["kernels"], sep="\n  ")

@@ -33,7 +33,14 @@ def released() -> list[Case]:
 
 
 def shards() -> list[Case]:
-    return [_prefill(1, 8192, 8), _prefill(1, 2048, 8), _decode(64, 8), _decode(64, 8, jnp.float16)]
+    return [
+        _prefill(1, 8192, 8),
+        _prefill(1, 2048, 8),
+        _prefill(1, 8192, 4, jnp.float16),
+        _decode(64, 8),
+        _decode(64, 8, jnp.float16),
+        _decode(1, 8),
+    ]
 
 
 def _prefill(

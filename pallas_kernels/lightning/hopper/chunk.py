@@ -1,11 +1,12 @@
 """What a prefill block does with one chunk of one segment. C is tokens, D the head's width, E the block's columns.
 
 Two rules hold throughout, and the interpreter checks neither. Whatever a thread writes to shared memory is committed
-before wgmma or a copy reads it. Reading an accumulator waits for its wgmma, and `_matmul` does so before it returns,
-so no operand is in use when it is next written.
+before wgmma or a copy reads it. And every product waits for its wgmma before it returns, while what the threads do
+meanwhile writes to neither operand, so no operand is in use when it is next written or loaded.
 """
 
 import functools
+from collections.abc import Callable
 from typing import Any, NamedTuple, TypeAlias
 
 import jax.numpy as jnp
@@ -15,11 +16,9 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxtyping import Array, Bool, Float, Float32, Int32
 
 from pallas_kernels.lightning.tiles import TILES
+from pallas_kernels.mosaic import WGMMA, Ref, iota, product, product_from_registers
 
-# JAX has no public type for a kernel's references and their views.
-Ref: TypeAlias = Any
-
-WGMMA = plgpu.Layout.WGMMA
+Scale: TypeAlias = Float32[Array, "*shape"] | None
 
 
 class Rows(NamedTuple):
@@ -33,17 +32,13 @@ class Rows(NamedTuple):
         return self.stop - self.first == TILES.chunk
 
 
-def zeros(shape: tuple[int, int]) -> Float32[Array, "M N"]:
-    return plgpu.layout_cast(jnp.zeros(shape, jnp.float32), WGMMA)
-
-
 def clear_other_rows(rows: Rows, *tiles: Ref) -> None:
     """Zero what was loaded from a gap or a neighbour. A weight of zero would not stop its NaN."""
 
     @pl.when(~rows.whole)
     def _() -> None:
         for tile in tiles:
-            row = _iota(tile.shape, 0)
+            row = iota(tile.shape, 0)
             tile[...] = jnp.where((row >= rows.first) & (row < rows.stop), plgpu.load(tile, layout=WGMMA), 0.0)
         plgpu.commit_smem()
 
@@ -58,16 +53,20 @@ def outputs(
 ) -> Float32[Array, "C E"]:
     """What the chunk's own tokens contribute, plus what the state entering it does."""
 
-    def from_state(smem: Ref) -> Float32[Array, "C E"]:
-        scale = _narrow(state, smem, summed=0)
-        return _matmul(q, smem) * scale * _row_decay(slope, _row() - rows.first + 1, v.shape)
+    def compute(state_smem: Float[Ref, "D E"]) -> Float32[Array, "C E"]:
+        def send_state() -> Scale:
+            narrowed, scale = _narrow(state, q.dtype, by_row=False)
+            _commit(narrowed, state_smem)
+            return scale
 
-    def from_tokens(smem: Ref) -> Float32[Array, "C E"]:
-        scale = _narrow(_matmul(q, k.transpose((1, 0))) * _causal_decay(slope, rows), smem, summed=1)
-        return _matmul(smem, v) * scale
+        scores, state_scale = _product(q, k.transpose((1, 0)), send_state)
+        from_state, (weights, weight_scale) = _product(
+            q, state_smem, lambda: _narrow(scores * _causal_decay(slope, rows), v.dtype, by_row=True)
+        )
+        from_state = _scaled(from_state, state_scale) * _row_decay(slope, _row() - rows.first + 1, v.shape)
+        return from_state + _scaled(product_from_registers(weights, v), weight_scale)
 
-    out = pl.run_scoped(from_state, plgpu.SMEM(state.shape, q.dtype))
-    return out + pl.run_scoped(from_tokens, plgpu.SMEM((TILES.chunk, TILES.chunk), q.dtype))
+    return pl.run_scoped(compute, plgpu.SMEM(state.shape, q.dtype))
 
 
 def advance(
@@ -77,9 +76,8 @@ def advance(
 
     def compute(v_smem: Ref) -> Float32[Array, "D E"]:
         values = plgpu.load(v, layout=WGMMA).astype(jnp.float32)
-        v_smem[...] = (values * _row_decay(slope, rows.stop - 1 - _row(), v.shape)).astype(v.dtype)
-        plgpu.commit_smem()
-        return _matmul(k.transpose((1, 0)), v_smem)
+        _commit(values * _row_decay(slope, rows.stop - 1 - _row(), v.shape), v_smem)
+        return product(k.transpose((1, 0)), v_smem)
 
     return _decay(slope, rows.stop - rows.first) * state + pl.run_scoped(compute, plgpu.SMEM(v.shape, v.dtype))
 
@@ -92,8 +90,7 @@ def store(out: Float32[Ref, "C E"], values: Float32[Array, "C E"], rows: Rows) -
         out[...] = values
 
     def store_part(smem: Ref) -> None:
-        smem[...] = values
-        plgpu.commit_smem()
+        _commit(values, smem)
         # A copy's size is fixed when it is compiled, so there is one for each binary digit of the count.
         count = rows.stop - rows.first
         for size in (1 << digit for digit in range((TILES.chunk - 1).bit_length())):
@@ -104,26 +101,40 @@ def store(out: Float32[Ref, "C E"], values: Float32[Array, "C E"], rows: Rows) -
     pl.when(~rows.whole)(lambda: pl.run_scoped(store_part, plgpu.SMEM(values.shape, jnp.float32)))
 
 
-def _narrow(values: Float32[Array, "M N"], smem: Ref, summed: int) -> Float32[Array, "C E"] | float:
-    """Commit an operand in 16 bits, and return the factor for its product, which sums over axis `summed`."""
-    if smem.dtype == jnp.bfloat16:
-        smem[...] = values.astype(smem.dtype)
-        plgpu.commit_smem()
-        return 1.0
-    # float16 stops at 65504, and scores and states do not.
-    scale = jnp.maximum(jnp.abs(values).max(summed) * 2.0**-15, 2.0**-100)
-    kept = (1 - summed,)
-    smem[...] = (values * lax.broadcast_in_dim(1.0 / scale, values.shape, kept)).astype(smem.dtype)
-    plgpu.commit_smem()
-    return lax.broadcast_in_dim(scale, (TILES.chunk, TILES.columns), kept)
+def _narrow(values: Float32[Array, "M N"], dtype: jnp.dtype, *, by_row: bool) -> tuple[Float[Array, "M N"], Scale]:
+    """An operand in 16 bits, and the factor that its product then needs: one for each row, or one for all."""
+    if dtype == jnp.bfloat16:
+        return values.astype(dtype), None
+
+    def spread(x: Float32[Array, "*rows"]) -> Float32[Array, "*shape"]:
+        return lax.broadcast_in_dim(x, values.shape, (0,)) if by_row else x
+
+    # float16 stops at 65504, and scores and states do not. Scaled, it keeps its digits to 2**-29 of the largest.
+    largest = jnp.abs(values).max(1)  # An axis at a time, since Mosaic never finishes compiling both at once.
+    scale = jnp.maximum((largest if by_row else largest.max(0)) * 2.0**-15, 2.0**-100)
+    return (values * spread(1.0 / scale)).astype(dtype), spread(scale)
 
 
-def _matmul(a: Float[Ref, "M K"], b: Float[Ref, "K N"]) -> Float32[Array, "M N"]:
-    def multiply(accumulator: Ref) -> Float32[Array, "M N"]:
+def _scaled(values: Float32[Array, "C E"], scale: Scale) -> Float32[Array, "C E"]:
+    return values if scale is None else values * scale
+
+
+def _product(
+    a: Float[Ref, "M K"], b: Float[Ref, "K N"], meanwhile: Callable[[], Any]
+) -> tuple[Float32[Array, "M N"], Any]:
+    """`a @ b`, and the result of `meanwhile`, which the threads compute while the tensor cores multiply."""
+
+    def multiply(accumulator: Ref) -> tuple[Float32[Array, "M N"], Any]:
         plgpu.wgmma(accumulator, a, b)
-        return accumulator[...]
+        other = meanwhile()
+        return accumulator[...], other
 
     return pl.run_scoped(multiply, plgpu.ACC((a.shape[0], b.shape[1]), jnp.float32))
+
+
+def _commit(values: Float[Array, "M N"], smem: Ref) -> None:
+    smem[...] = values.astype(smem.dtype)
+    plgpu.commit_smem()
 
 
 def _decay(slope: Float32[Array, ""], steps: Int32[Array, "*shape"]) -> Float32[Array, "*shape"]:
@@ -136,7 +147,7 @@ def _causal_decay(slope: Float32[Array, ""], rows: Rows) -> Float32[Array, "C C"
     shape = (TILES.chunk, TILES.chunk)
     # Rows past the segment's end do not matter. Capping them ties this to the chunk, where otherwise the compiler
     # would hold the whole matrix in registers across the loop, and spill.
-    steps = jnp.minimum(_iota(shape, 0), rows.stop) - _iota(shape, 1)
+    steps = jnp.minimum(iota(shape, 0), rows.stop) - iota(shape, 1)
     return jnp.where(steps >= 0, _decay(slope, steps), 0.0)
 
 
@@ -146,9 +157,3 @@ def _row_decay(slope: Float32[Array, ""], steps: Int32[Array, " C"], shape: tupl
 
 def _row() -> Int32[Array, " C"]:
     return plgpu.broadcasted_iota(jnp.int32, (TILES.chunk,), 0, layout=WGMMA.reduce(1))
-
-
-def _iota(shape: tuple[int, ...], axis: int) -> Int32[Array, "M N"]:
-    # Broadcast from a vector, which takes half the registers of a two-dimensional iota.
-    vector = plgpu.broadcasted_iota(jnp.int32, (shape[axis],), 0, layout=WGMMA.reduce(1 - axis))
-    return lax.broadcast_in_dim(vector, shape, (axis,))

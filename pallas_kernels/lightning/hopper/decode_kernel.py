@@ -1,9 +1,15 @@
 """The decode kernel: one read and one write of each state, and no tensor cores, so nothing is rounded to 16 bits.
 
-One block     one head of one row, with one warpgroup
-Shared        that head's float32 state, in bands of rows. All bands are requested at once, and each is updated
-              and sent back while the next arrives.
-Registers     one band, and the running sum of q * state
+One block     64 of the 128 columns of one head's state, for one row, with one warpgroup. An output sums down a
+              column, so blocks share nothing.
+Shared        that float32 tile [128, 64], which one copy brings and one takes back
+Registers     the same tile
+
+A block is small so that several fit on an SM, some loading while others store, and so that one row of 64 heads
+already has a block for nearly every SM. It takes the op's arguments as they are, so the op is a single launch.
+
+The barrier is waited on once, and only if the copy was started. The new tile is committed before it is sent, and the
+block ends only once that copy has read it.
 """
 
 import jax
@@ -14,8 +20,8 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxtyping import Array, Float, Float32, Int32
 
 from pallas_kernels.dispatch import launcher
-from pallas_kernels.lightning.hopper.chunk import WGMMA, Ref, zeros
 from pallas_kernels.lightning.tiles import TILES
+from pallas_kernels.mosaic import WGMMA, Ref, zeros
 
 
 @launcher
@@ -30,69 +36,62 @@ def decode(
     *,
     interpret: plgpu.InterpretGPUParams | None,
 ) -> tuple[Float32[Array, "B H D"], Float32[Array, "R H D D"]]:
-    """One step of the recurrence for each row."""
+    """One step of the recurrence for each row. An index outside the pool means no row."""
     rows, heads, dim = q.shape
-    bands = dim // TILES.decode_rows
     pool_ref = jax.new_ref(pool)
     out = plgpu.kernel(
         _lightning_decode,
         out_type=jax.ShapeDtypeStruct(q.shape, jnp.float32),
-        scratch_types=[plgpu.SMEM((bands, TILES.decode_rows, dim), jnp.float32), plgpu.Barrier(num_barriers=bands)],
-        grid=(rows, heads),
-        grid_names=("row", "head"),
-        compiler_params=plgpu.CompilerParams(reduction_scratch_bytes=4096),
+        scratch_types=[plgpu.SMEM((dim, TILES.decode_columns), jnp.float32), plgpu.Barrier()],
+        grid=(rows, heads, dim // TILES.decode_columns),
+        grid_names=("row", "head", "part"),
         interpret=interpret,
-    )(*(x.astype(jnp.float32) for x in (q, k, v)), jnp.expm1(-slopes), initial_index, final_index, pool_ref)
+    )(q, k, v, slopes, initial_index, final_index, pool_ref)
     return out, jax.freeze(pool_ref)
 
 
 def _lightning_decode(
-    q: Float32[Ref, "B H D"],
-    k: Float32[Ref, "B H D"],
-    v: Float32[Ref, "B H D"],
-    shrink: Float32[Ref, " H"],
+    q: Float[Ref, "B H D"],
+    k: Float[Ref, "B H D"],
+    v: Float[Ref, "B H D"],
+    slopes: Float32[Ref, " H"],
     initial_index: Int32[Ref, " B"],
     final_index: Int32[Ref, " B"],
     pool: Float32[Ref, "R H D D"],
     out: Float32[Ref, "B H D"],
-    smem: Float32[Ref, "bands height D"],
+    smem: Float32[Ref, "D E"],
     arrived: Ref,
 ) -> None:
     row, head = lax.axis_index("row"), lax.axis_index("head")
+    columns = pl.ds(lax.axis_index("part") * TILES.decode_columns, TILES.decode_columns)
     source, target = initial_index[row], final_index[row]
-    bands, height, dim = smem.shape
-    spans = [pl.ds(band * height, height) for band in range(bands)]
+    reads, writes = ((index >= 0) & (index < pool.shape[0]) for index in (source, target))
 
-    @pl.when(source >= 0)
-    def _() -> None:
-        for band, span in enumerate(spans):
-            plgpu.copy_gmem_to_smem(pool.at[source, head, span], smem.at[band], arrived.at[band])
-
-    def along(axis: int, vector: Ref) -> Float32[Array, "height D"]:
+    def along(axis: int, vector: Ref) -> Float32[Array, "D E"]:
         values = plgpu.load(vector, layout=WGMMA.reduce(1 - axis), optimized=False)
-        return lax.broadcast_in_dim(values, (height, dim), (axis,))
+        return lax.broadcast_in_dim(values.astype(jnp.float32), smem.shape, (axis,))
 
-    def incoming(band: int) -> Float32[Array, "height D"]:
-        def load() -> Float32[Array, "height D"]:
-            plgpu.barrier_wait(arrived.at[band])
-            return plgpu.load(smem.at[band], layout=WGMMA)
+    def incoming() -> Float32[Array, "D E"]:
+        plgpu.barrier_wait(arrived)
+        return plgpu.load(smem, layout=WGMMA)
 
-        return lax.cond(source >= 0, load, lambda: zeros((height, dim)))
+    pl.when(reads)(lambda: plgpu.copy_gmem_to_smem(pool.at[source, head, :, columns], smem, arrived))
+    queries, keys, values = along(0, q.at[row, head]), along(0, k.at[row, head]), along(1, v.at[row, head, columns])
+    shrink = _expm1(-slopes[head])
+    state = lax.cond(reads, incoming, lambda: zeros(smem.shape))
+    state = state + shrink * state + keys * values
 
-    def send(band: int, state: Float32[Array, "height D"]) -> None:
-        @pl.when(target >= 0)
-        def _() -> None:
-            smem[band] = state
-            plgpu.commit_smem()
-            plgpu.copy_smem_to_gmem(smem.at[band], pool.at[target, head, spans[band]])
+    @pl.when(writes)
+    def _() -> None:
+        smem[...] = state
+        plgpu.commit_smem()
+        plgpu.copy_smem_to_gmem(smem, pool.at[target, head, :, columns])
 
-    values, sums = along(1, v.at[row, head]), []
-    for band, span in enumerate(spans):
-        queries, keys = along(0, q.at[row, head, span]), along(0, k.at[row, head, span])
-        state = incoming(band)
-        # As in the XLA version, expm1 keeps the digits that a decay near 1 would lose.
-        state = state + shrink[head] * state + keys * values
-        send(band, state)
-        sums.append((queries * state).sum(0))
-    out[row, head] = sum(sums[1:], sums[0])
-    plgpu.wait_smem_to_gmem(0)
+    out[row, head, columns] = (queries * state).sum(0)
+    plgpu.wait_smem_to_gmem(0, wait_read_only=True)
+
+
+def _expm1(x: Float32[Array, ""]) -> Float32[Array, ""]:
+    """Keeps the digits that a decay near 1 would lose, as in the XLA version. Mosaic has tanh, but no expm1."""
+    half = jnp.tanh(0.5 * x)
+    return 2 * half / (1 - half)

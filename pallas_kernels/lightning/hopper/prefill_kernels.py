@@ -2,8 +2,8 @@
 
 One block     64 of the 128 columns of one head's state, with one warpgroup. In `_lightning_states` it takes one
               segment; in `_lightning_outputs` it takes a lane's share of the segments that have work, one by one.
-Shared        two stages of a chunk's q and k [64, 128] and v [64, 64]; and in turn the 16-bit state, the scores, a
-              partial chunk's output and the decayed v. Two blocks fit on an SM, to hide each other's waits.
+Shared        two stages of a chunk's q and k [64, 128] and v [64, 64], or four of k and v alone; and in turn the 16-bit
+              state, a partial chunk's output and the decayed v. Two blocks fit on an SM.
 Registers     the float32 state [128, 64], the chunk's output [64, 64], and one product
 
 Those kernels write only the tokens of sequences, so `_lightning_clear` first zeroes each chunk that has a gap.
@@ -25,11 +25,10 @@ from jaxtyping import Array, Bool, Float, Float32, Int32
 
 from pallas_kernels.dispatch import launcher
 from pallas_kernels.lightning.hopper import chunk
-from pallas_kernels.lightning.hopper.chunk import Ref
 from pallas_kernels.lightning.segments import Segments, Sequences, join, split
 from pallas_kernels.lightning.tiles import TILES
+from pallas_kernels.mosaic import WGMMA, Ref, zeros
 
-_PARTS = TILES.head_dim // TILES.columns
 _STATE = (TILES.head_dim, TILES.columns)
 
 
@@ -52,7 +51,7 @@ def prefill(
 
     carries = None
     if slots := len(full.starts):
-        own = launch(_lightning_states, (slots, heads, dim, dim), slot=slots, head=heads, part=_PARTS)
+        own = launch(_lightning_states, (slots, heads, dim, dim), slot=slots, head=heads, part=TILES.parts)
         carries = join(full, own(k, v, slopes, full.starts, full.lengths), slopes, pool)
 
     gapped = _chunks_with_gaps(sequences, len(q) // TILES.chunk).astype(jnp.int32)
@@ -60,7 +59,9 @@ def prefill(
 
     queue, busy = _longest_first(full, tails)
     pool_ref = jax.new_ref(pool)
-    run = launch(_lightning_outputs, None, lane=min(TILES.lanes(heads), len(queue.starts)), head=heads, part=_PARTS)
+    lanes = min(TILES.lanes(heads), len(queue.starts))
+    # Lanes vary slowest, so the blocks that have work start first, and spread over the SMs.
+    run = launch(_lightning_outputs, None, lane=lanes, head=heads, part=TILES.parts)
     run(q, k, v, slopes, queue, busy, carries, pool_ref, out_ref)
     return jax.freeze(out_ref)[:tokens].reshape(tokens, heads, dim), jax.freeze(pool_ref)
 
@@ -112,7 +113,8 @@ def _lightning_states(
 
     @pl.when(length > 0)
     def _() -> None:
-        own[slot, head, :, _columns()] = _over_chunks(step, start, length, chunk.zeros(_STATE), k, v)
+        state = _over_chunks(step, start, length, zeros(_STATE), k, v, stages=TILES.state_stages)
+        own[slot, head, :, _columns()] = state
 
 
 def _lightning_clear(gapped: Int32[Ref, " chunks"], q: Float[Ref, "T H*D"], out: Float32[Ref, "T H*D"]) -> None:
@@ -124,7 +126,7 @@ def _lightning_clear(gapped: Int32[Ref, " chunks"], q: Float[Ref, "T H*D"], out:
         @pl.loop(0, out.shape[1] // TILES.head_dim)
         def _(head: Int32[Array, ""]) -> None:
             tile = out.at[pl.ds(index * TILES.chunk, TILES.chunk), pl.ds(head * TILES.head_dim, TILES.head_dim)]
-            tile[...] = chunk.zeros(tile.shape)
+            tile[...] = zeros(tile.shape)
 
 
 def _lightning_outputs(
@@ -144,7 +146,7 @@ def _lightning_outputs(
 
     def read(states: Ref, index: Int32[Array, ""], otherwise: Callable[[], Array]) -> Float32[Array, "D E"]:
         def load() -> Float32[Array, "D E"]:
-            return plgpu.load(states.at[index, head, :, columns], layout=chunk.WGMMA, optimized=False)
+            return plgpu.load(states.at[index, head, :, columns], layout=WGMMA, optimized=False)
 
         return lax.cond(index >= 0, load, otherwise)
 
@@ -155,10 +157,10 @@ def _lightning_outputs(
             return chunk.advance(k_tile, v_tile, state, slope, rows)
 
         def from_pool() -> Float32[Array, "D E"]:
-            return read(pool, segment.initial_index, lambda: chunk.zeros(_STATE))
+            return read(pool, segment.initial_index, lambda: zeros(_STATE))
 
         state = from_pool() if carries is None else read(carries, segment.carry_index, from_pool)
-        state = _over_chunks(step, segment.starts, segment.lengths, state, q, k, v)
+        state = _over_chunks(step, segment.starts, segment.lengths, state, q, k, v, stages=TILES.stages)
 
         @pl.when(segment.final_index >= 0)
         def _() -> None:
@@ -181,6 +183,7 @@ def _over_chunks(
     length: Int32[Array, ""],
     state: Float32[Array, "D E"],
     *inputs: Ref,
+    stages: int,
 ) -> Float32[Array, "D E"]:
     """Fold `step(chunk index, rows, *tiles, state)` over a segment, loading ahead. The inputs end with k and v."""
     head, part = lax.axis_index("head"), lax.axis_index("part")
@@ -196,8 +199,8 @@ def _over_chunks(
         return step(index, rows, *tiles, state)
 
     whole_head = plgpu.BlockSpec((TILES.chunk, TILES.head_dim), lambda i: (first + i, head))
-    own_columns = plgpu.BlockSpec((TILES.chunk, TILES.columns), lambda i: (first + i, head * _PARTS + part))
+    own_columns = plgpu.BlockSpec((TILES.chunk, TILES.columns), lambda i: (first + i, head * TILES.parts + part))
     specs = [whole_head] * (len(inputs) - 1) + [own_columns]
-    return plgpu.emit_pipeline(
-        body, grid=(count,), in_specs=specs, max_concurrent_steps=TILES.stages, init_carry=state
-    )(*inputs)
+    return plgpu.emit_pipeline(body, grid=(count,), in_specs=specs, max_concurrent_steps=stages, init_carry=state)(
+        *inputs
+    )
