@@ -61,7 +61,8 @@ def routed_mlp(
         )
     settings = activation, total_experts or weights.gate.shape[0], fp8_activations
     choice = select_kernels(kernels, x.dtype, weights, fp8_activations)
-    return _run(choice, "routed_mlp", settings, x, experts.astype(jnp.int32), shares, weights)
+    arrays = jax.tree.map(jnp.asarray, (x, experts.astype(jnp.int32), shares, weights))
+    return _run(choice, "routed_mlp", settings, *arrays)
 
 
 def _dense_choice(kernels: Kernels, x: Array, weights: Sequence[Weight], fp8_activations: bool) -> Choice:

@@ -53,7 +53,7 @@ def _obstacle(dtype: jnp.dtype, weights: Sequence[Weight], fp8_activations: bool
         elif weight.values.dtype not in (jnp.float8_e4m3fn, jnp.uint8):
             return f"the kernel cannot widen {weight.values.dtype}"
         elif not _takes_blocks(weight, fp8_activations):
-            return f"the kernel does not take {format_of(weight)} with a scale for each {' x '.join(map(str, weight.block))}"
+            return f"the kernel does not take {format_of(weight)} whose blocks are {list(weight.block)}"
     return None
 
 

@@ -11,6 +11,8 @@ SLAB = 64  # rows of a weight in one wgmma
 CHUNK = 64  # columns of a slab that are widened at once
 CONSUMERS = 2  # warpgroups of a block that multiply
 
+_REDUCTION_BYTES = 3 * 1024  # for the peaks of FP8 neurons
+
 
 class Tiling(NamedTuple):
     """How one product is cut into items, each of which is one tile of tokens times some slabs of its expert."""
@@ -37,10 +39,15 @@ class Tiles:
     multiprocessors: int = 132
     shared_bytes: int = 226 * 1024
     ranked_together: int = 256  # choices that are compared pair by pair
+    gathered_rows: int = 16  # in one block of the gather
+    gathered_bytes: int = 32 * 1024  # in its registers at once
 
     def tokens(self, expected: int) -> int:
         """The smallest tile that holds this many tokens, or else the largest."""
         return min(self.most_tokens, max(self.least_tokens, 1 << (expected - 1).bit_length()))
+
+    def gathered_together(self, row_bytes: int) -> int:
+        return next((rows for rows in (8, 4, 2) if rows * row_bytes <= self.gathered_bytes), 1)
 
     def tiling(self, weight: Weight, matrices: int, tokens: int, tiles: int, busy: int, fp8: bool) -> Tiling:
         """For one or two matrices like `weight`, and `tiles` tiles of which `busy` are expected to have an expert."""
@@ -48,23 +55,30 @@ class Tiles:
         values = weight.values if isinstance(weight, QuantizedWeight) else weight
         weight_bytes = values.dtype.itemsize * values.shape[-1] / columns
         small = tokens <= self.small_tokens
-        deepest = min(256, int(self.row_bytes / weight_bytes)) if small else min(128, int(128 / weight_bytes))
+        # NVFP4 waits for its widening and not for memory, so deeper steps would only add code.
+        deepest = (self.row_bytes if small and weight_bytes >= 1 else 128) // values.dtype.itemsize
         depth = activation_group(weight) if fp8 else math.gcd(columns, deepest)
-        steps = columns // depth
 
         def items(slabs: int) -> int:
             return math.ceil(features / (CONSUMERS * slabs * SLAB))
 
         # Two slabs halve the traffic in x, and one makes twice the items.
         slabs = 2 if matrices == 1 and not small and busy * items(2) >= self.multiprocessors else 1
-        spare = min(self.multiprocessors // (busy * items(slabs)), columns // self.least_split)
-        splits = max(count for count in range(1, max(spare, 1) + 1) if steps % count == 0)
+        # Partial sums cost most in large tiles, and before an activation, which they push out of the kernel.
+        splits = self._splits(busy * items(slabs), columns, depth, slack=1.2 if small and matrices == 1 else 1.5)
 
-        stage = CONSUMERS * matrices * slabs * SLAB * depth * weight_bytes + tokens * (depth + 16 if fp8 else 2 * depth)
-        staged_output = CONSUMERS * tokens * SLAB * 2 if matrices == 2 else 0
+        x_bytes = tokens * depth + 4 * max(tokens, 32) if fp8 else 2 * tokens * depth
+        stage = CONSUMERS * matrices * slabs * SLAB * depth * weight_bytes + x_bytes
+        staged_output = 0 if matrices == 1 else CONSUMERS * tokens * SLAB * (1 if fp8 else 2) + fp8 * _REDUCTION_BYTES
         stages = min(self.most_stages, int((self.shared_bytes - staged_output) // stage))
         blocks = min(self.multiprocessors, tiles * items(slabs) * splits)
         return Tiling(tokens, slabs, depth, splits, stages, 1 if small else min(self.band, tiles), blocks)
+
+    def _splits(self, items: int, columns: int, depth: int, slack: float) -> int:
+        """The fewest splits that leave the busiest SM within `slack` times the least work that it could have."""
+        counts = [count for count in range(2, columns // self.least_split + 1) if columns // depth % count == 0]
+        work = {count: math.ceil(items * count / self.multiprocessors) / count for count in (1, *counts)}
+        return min(count for count in work if work[count] <= slack * min(work.values()))
 
 
 TILES = Tiles()

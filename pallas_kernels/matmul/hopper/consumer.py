@@ -1,21 +1,22 @@
-"""What a consumer warpgroup does with an item. A product is [slab, tokens], the transpose of what is stored."""
+"""What a consumer warpgroup does with an item."""
 
 import dataclasses
+import functools
+from collections.abc import Callable
 
 import jax.numpy as jnp
 from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
-from jaxtyping import Array, Float, Float32
+from jaxtyping import Array, Float
 
 from pallas_kernels.matmul.dense import SwiGLU
+from pallas_kernels.matmul.hopper.outlet import Outlet, Product, store_transposed
 from pallas_kernels.matmul.hopper.ring import Index, Item, Operands, Ring, first_row, for_each_item
 from pallas_kernels.matmul.hopper.widening import load_scales, widen
 from pallas_kernels.matmul.quantized import QuantizedWeight
-from pallas_kernels.matmul.tiles import CHUNK, SLAB, Tiling
+from pallas_kernels.matmul.tiles import CHUNK, CONSUMERS, SLAB, Tiling
 from pallas_kernels.mosaic import WGMMA, Ref, product, zeros
-
-Product = Float32[Array, "slab tokens"]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -24,29 +25,42 @@ class Consumer:
     ring: Ring
     tiling: Tiling
     index: Index
-    staging: Ref | None
-    """[tokens, slab], for 16-bit neurons on their way out."""
     detour: Ref | None
-    """[slab, chunk], for an interpreter that cannot multiply from registers."""
+    """[consumers, slab, chunk], for an interpreter that cannot multiply from registers."""
 
-    def run(self, out: Ref, activation: SwiGLU | None) -> None:
+    def write_products(self, out: Ref) -> None:
         def visit(item: Item, done: Index) -> None:
-            multiply = self._multiply if self.operands.x_scales is None else self._multiply_fp8
-            products = multiply(item, done)
-            if activation:
-                self._store(out, item, self.index, activation(*products))
-                return
-            for (matrix, slab), values in zip(self._slabs(), products, strict=True):
-                self._store(out.at[item.split, matrix], item, slab, values)
+            for (matrix, slab), values in zip(self._slabs(), self._multiply(item, done), strict=True):
+                self._write(store_transposed, out.at[item.split, matrix], item, slab, values)
 
         for_each_item(self.operands, self.tiling, visit)
-        if self.staging is not None:
-            plgpu.wait_smem_to_gmem(0)
+
+    def write_neurons(self, activation: SwiGLU, outlet: Outlet, out: Ref, out_scales: Ref | None = None) -> None:
+        def visit(item: Item, done: Index) -> None:
+            neurons = activation(*self._multiply(item, done))
+            if out_scales is not None:
+                scales = out_scales.at[lax.div(item.first_slab, CONSUMERS), self._rows(item)]
+                neurons = outlet.scale_for_fp8(self.index, scales, neurons)
+            self._write(functools.partial(outlet.send, self.index), out, item, self.index, neurons)
+
+        for_each_item(self.operands, self.tiling, visit)
+        plgpu.wait_smem_to_gmem(0)
 
     def _slabs(self) -> list[tuple[int, Index]]:
         """The matrix of each of this consumer's slabs, and its place among the item's slabs of that matrix."""
         count, matrices = self.tiling.slabs, len(self.operands.weights)
         return [(matrix, self.index * count + offset) for matrix in range(matrices) for offset in range(count)]
+
+    def _rows(self, item: Item) -> pl.Slice:
+        return pl.ds(item.tile * self.tiling.tokens, self.tiling.tokens)
+
+    def _write(self, store: Callable[[Ref, Product], None], out: Ref, item: Item, slab: Index, values: Product) -> None:
+        first, features = (item.first_slab + slab) * SLAB, self.operands.features
+        inside = features % (CONSUMERS * self.tiling.slabs * SLAB) == 0 or first < features
+        pl.when(inside)(lambda: store(out.at[self._rows(item), pl.ds(first, SLAB)], values))
+
+    def _multiply(self, item: Item, done: Index) -> list[Product]:
+        return self._multiply_16_bit(item, done) if self.operands.x_scales is None else self._multiply_fp8(item, done)
 
     def _await(self, item: Item, done: Index, step: Index) -> tuple[Index, list[tuple[Ref, list[Array]]]]:
         """A step's stage, and its slabs with their scales. Those are asked for first, to arrive during the wait."""
@@ -54,18 +68,21 @@ class Consumer:
         stage = lax.rem(done + step, tiling.stages)
         column = (item.split * self.operands.steps(tiling) + step) * tiling.depth
         for matrix, slab in self._slabs():
-            weight, row = self.operands.weights[matrix], first_row(item, slab, self.operands.features)
-            scales = (
-                load_scales(weight, item.expert, row, column, tiling.depth)
-                if isinstance(weight, QuantizedWeight)
-                else []
-            )
+            weight, scales = self.operands.weights[matrix], []
+            if isinstance(weight, QuantizedWeight):
+                row = first_row(item, slab, self.operands.features)
+                scales = load_scales(weight, item.expert, row, column, tiling.depth)
             slabs.append((self.ring.slab(stage, matrix, slab, tiling), scales))
         plgpu.barrier_wait(self.ring.filled.at[stage])
         return stage, slabs
 
-    def _multiply(self, item: Item, done: Index) -> list[Product]:
-        """16-bit tokens. Each chunk is widened while the one before it is being multiplied."""
+    def _free(self, stage: Index) -> None:
+        if isinstance(self.operands.weights[0], QuantizedWeight):
+            plgpu.commit_smem()  # Threads have read this stage, and only this orders their reads before the next copy.
+        plgpu.barrier_arrive(self.ring.freed.at[stage])
+
+    def _multiply_16_bit(self, item: Item, done: Index) -> list[Product]:
+        """Each chunk is widened while the one before it is being multiplied."""
 
         def accumulate(*accumulators: Ref) -> list[Product]:
             @pl.loop(0, self.operands.steps(self.tiling))
@@ -80,14 +97,14 @@ class Consumer:
                         columns = x.at[:, pl.ds(chunk * CHUNK, CHUNK)].transpose((1, 0))
                         plgpu.wgmma(accumulator, self._operand(widen(slab, chunk, scales, x.dtype)), columns)
                 plgpu.wgmma_wait(0)
-                plgpu.barrier_arrive(self.ring.freed.at[stage])
+                self._free(stage)
 
             return [accumulator[...] for accumulator in accumulators]
 
         return pl.run_scoped(accumulate, *(plgpu.ACC((SLAB, self.tiling.tokens), jnp.float32) for _ in self._slabs()))
 
     def _multiply_fp8(self, item: Item, done: Index) -> list[Product]:
-        """FP8 tokens. Each step's product is scaled and added in float32, which the tensor cores' own sums fall short of."""
+        """Each step has its own scales, so its product is added in float32 outside the tensor cores."""
         shape, x_scales = (SLAB, self.tiling.tokens), self.ring.x_scales
         assert x_scales is not None
 
@@ -96,9 +113,10 @@ class Consumer:
             sums = []
             for total, (slab, (scale,)) in zip(totals, slabs, strict=True):
                 part = product(slab, self.ring.x.at[stage].transpose((1, 0)))
-                scales = plgpu.load(x_scales.at[stage, pl.ds(0, shape[1])], layout=WGMMA.reduce(0))
-                sums.append(total + part * lax.broadcast_in_dim(scales * scale, shape, (1,)))
-            plgpu.barrier_arrive(self.ring.freed.at[stage])
+                scales = plgpu.load(x_scales.at[stage, pl.ds(0, shape[1])], layout=WGMMA.reduce(0)) * scale
+                # Unless this sum is finished before the next product starts, the two do not fit in registers.
+                sums.append(lax.optimization_barrier(total + part * lax.broadcast_in_dim(scales, shape, (1,))))
+            self._free(stage)
             return sums
 
         return lax.fori_loop(0, self.operands.steps(self.tiling), add, [zeros(shape) for _ in self._slabs()])
@@ -107,21 +125,6 @@ class Consumer:
         if self.detour is None:
             return values
         plgpu.wgmma_wait(0)
-        self.detour[...] = values
+        self.detour[self.index] = values
         plgpu.commit_smem()
-        return self.detour
-
-    def _store(self, out: Ref, item: Item, slab: Index, values: Product) -> None:
-        first, tokens = (item.first_slab + slab) * SLAB, self.tiling.tokens
-
-        @pl.when(first < self.operands.features)
-        def _() -> None:
-            destination = out.at[pl.ds(item.tile * tokens, tokens), pl.ds(first, SLAB)]
-            transposed = plgpu.layout_cast(values.astype(out.dtype), plgpu.Layout.WGMMA_TRANSPOSED)
-            if self.staging is None:
-                destination.transpose((1, 0))[...] = transposed
-                return
-            plgpu.wait_smem_to_gmem(0, wait_read_only=True)
-            self.staging.transpose((1, 0))[...] = transposed
-            plgpu.commit_smem()
-            plgpu.copy_smem_to_gmem(self.staging, destination)
+        return self.detour.at[self.index]

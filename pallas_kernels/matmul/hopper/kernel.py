@@ -1,7 +1,21 @@
-"""The grouped matmul kernel."""
+"""The grouped matmul kernel. It computes `weight @ x.T`, so that a tile may hold as few as 8 tokens.
+
+One block     stays on its SM and takes every 132nd item. An item is one tile of 8 to 128 tokens times 128 or 256 rows
+              of its expert's matrix, or times 128 rows of both the gate and the up matrix. One warpgroup loads, and
+              two multiply, each its own slabs of 64 rows, so that one keeps the tensor cores busy while the other
+              widens, scales or stores.
+Shared        a ring of up to 8 stages, each with some columns of the tile and of the slabs, which are still quantised;
+              and the neurons on their way out
+Registers     one or two float32 products [64, tokens] for each consumer, and the widened weights
+
+Why it is safe. wgmma reads shared memory that only copies have written, and a consumer waits for all its wgmma before
+it frees a stage, and commits if its threads read it. Threads store only neurons for a copy to read: they wait for the
+last copy, store, and commit. The weights' rows and the tile's expert are checked before use, and tiles are whole, so
+nothing is out of range.
+"""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import jax
 import jax.numpy as jnp
@@ -12,9 +26,10 @@ from jaxtyping import Array
 
 from pallas_kernels.dispatch import launcher
 from pallas_kernels.matmul.dense import SwiGLU
-from pallas_kernels.matmul.hopper import consumer
+from pallas_kernels.matmul.hopper.consumer import Consumer
+from pallas_kernels.matmul.hopper.outlet import Outlet
 from pallas_kernels.matmul.hopper.ring import Operands, Ring, produce
-from pallas_kernels.matmul.tiles import CONSUMERS, SLAB, Tiling
+from pallas_kernels.matmul.tiles import CHUNK, CONSUMERS, SLAB, Tiling
 from pallas_kernels.mosaic import Ref
 
 # The three warpgroups start with 168 registers a thread, and these add up to the same.
@@ -22,54 +37,69 @@ _PRODUCER_REGISTERS, _CONSUMER_REGISTERS = 40, 232
 
 
 @functools.cache
-def grouped_matmul(tiling: Tiling, activation: SwiGLU | None) -> Callable[[Operands], Array]:
-    """The launch for one tiling. Rows of tiles that have no work are left unwritten.
+def grouped_matmul(tiling: Tiling, activation: SwiGLU | None) -> Callable[[Operands], Sequence[Array]]:
+    """The launch for one tiling. The rows of a tile that has no expert are left unwritten.
 
-    With an activation it gives the neurons [rows, out], in the dtype of x, or in float32 if x is FP8. Without one it
-    gives the float32 products [splits, matrices, rows, out].
+    Without an activation it gives the float32 products [splits, matrices, rows, out]. With one it gives the neurons
+    [rows, out] in the dtype of x, and if that is FP8, their scales [out / 128, rows].
     """
 
     @launcher
-    def launch(operands: Operands, *, interpret: plgpu.InterpretGPUParams | None) -> Array:
-        shape = (operands.tiles(tiling) * tiling.tokens, operands.features)
-        narrow = activation is not None and operands.x_scales is None
-        out = jax.ShapeDtypeStruct(
-            shape if activation else (tiling.splits, len(operands.weights), *shape),
-            operands.x.dtype if narrow else jnp.float32,
-        )
+    def launch(operands: Operands, *, interpret: plgpu.InterpretGPUParams | None) -> Sequence[Array]:
         # Before jax 0.12 the interpreter cannot take wgmma's left operand from registers.
         detour = interpret is not None and jax.__version_info__ < (0, 12)
-
-        def body(operands: Operands, out: Ref, ring: Ring, staging: Ref | None, operand: Ref | None) -> None:
-            thread = lax.axis_index("warpgroup")
-
-            @pl.when(thread == CONSUMERS)
-            def _() -> None:
-                plgpu.set_max_registers(_PRODUCER_REGISTERS, action="decrease")
-                produce(operands, ring, tiling)
-
-            @pl.when(thread < CONSUMERS)
-            def _() -> None:
-                plgpu.set_max_registers(_CONSUMER_REGISTERS, action="increase")
-                own = [None if ref is None else ref.at[thread] for ref in (staging, operand)]
-                consumer.Consumer(operands, ring, tiling, thread, *own).run(out, activation)
-
         return plgpu.kernel(
-            body,
-            out_type=out,
-            scratch_types=[
-                Ring.allocate(operands, tiling),
-                plgpu.SMEM((CONSUMERS, tiling.tokens, SLAB), out.dtype) if narrow else None,
-                plgpu.SMEM((CONSUMERS, SLAB, 64), operands.x.dtype) if detour else None,
-            ],
+            functools.partial(_body, tiling, activation),
+            out_type=_results(operands, tiling, activation),
+            scratch_types={
+                "ring": Ring.allocate(operands, tiling),
+                "outlet": Outlet.allocate(tiling.tokens, operands.x.dtype) if activation else None,
+                "detour": plgpu.SMEM((CONSUMERS, SLAB, CHUNK), operands.x.dtype) if detour else None,
+            },
             grid=(tiling.blocks,),
             grid_names=("block",),
             num_threads=CONSUMERS + 1,
             thread_name="warpgroup",
-            kernel_name="gated_matmul" if len(operands.weights) == 2 else "grouped_matmul",
+            kernel_name="gated_matmul" if activation else "grouped_matmul",
             # The fast exp is good to 2**-22, far finer than the neurons are rounded.
             compiler_params=plgpu.CompilerParams(approx_math=True),
             interpret=interpret,
         )(operands)
 
     return launch
+
+
+def _results(operands: Operands, tiling: Tiling, activation: SwiGLU | None) -> list[jax.ShapeDtypeStruct]:
+    rows, features = operands.tiles(tiling) * tiling.tokens, operands.features
+    if activation is None:
+        return [jax.ShapeDtypeStruct((tiling.splits, len(operands.weights), rows, features), jnp.float32)]
+    neurons = jax.ShapeDtypeStruct((rows, features), operands.x.dtype)
+    if operands.x_scales is None:
+        return [neurons]
+    return [neurons, jax.ShapeDtypeStruct((features // (CONSUMERS * SLAB), rows), jnp.float32)]
+
+
+def _body(
+    tiling: Tiling,
+    activation: SwiGLU | None,
+    operands: Operands,
+    *results: Ref,
+    ring: Ring,
+    outlet: Outlet | None,
+    detour: Ref | None,
+) -> None:
+    warpgroup = lax.axis_index("warpgroup")
+
+    @pl.when(warpgroup == CONSUMERS)
+    def _() -> None:
+        plgpu.set_max_registers(_PRODUCER_REGISTERS, action="decrease")
+        produce(operands, ring, tiling)
+
+    @pl.when(warpgroup < CONSUMERS)
+    def _() -> None:
+        plgpu.set_max_registers(_CONSUMER_REGISTERS, action="increase")
+        consumer = Consumer(operands, ring, tiling, warpgroup, detour)
+        if activation and outlet:
+            consumer.write_neurons(activation, outlet, *results)
+        else:
+            consumer.write_products(*results)

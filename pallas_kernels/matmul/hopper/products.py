@@ -6,15 +6,17 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 from jax import lax
+from jax.typing import DTypeLike
 from jaxtyping import Array, Float, Float32, Int32
 
 from pallas_kernels.matmul.dense import MLPWeights, SwiGLU
+from pallas_kernels.matmul.hopper.gather import gather_tiles
 from pallas_kernels.matmul.hopper.kernel import grouped_matmul
 from pallas_kernels.matmul.hopper.ring import Operands
 from pallas_kernels.matmul.hopper.widening import arrange
 from pallas_kernels.matmul.quantized import QuantizedWeight, Weight, activation_group, format_of, quantize_activations
 from pallas_kernels.matmul.routing import route
-from pallas_kernels.matmul.tiles import TILES
+from pallas_kernels.matmul.tiles import CONSUMERS, SLAB, TILES, Tiling
 
 
 class _Work(NamedTuple):
@@ -28,14 +30,21 @@ class _Work(NamedTuple):
     fp8: bool
 
 
+class _Rows(NamedTuple):
+    values: Float[Array, "rows in"]
+    scales: Float32[Array, "groups rows"] | None = None
+
+
 def linear(x: Float[Array, "tokens in"], weight: Weight, fp8_activations: bool) -> Float32[Array, "tokens out"]:
-    return _product(x, None, (_stack(weight),), _dense_work(len(x), fp8_activations))[: len(x)]
+    work = _dense_work(len(x), fp8_activations)
+    return _product(_prepare(x, weight, work), _stack(weight), work)[: len(x)]
 
 
 def mlp(
     x: Float[Array, "tokens hidden"], weights: MLPWeights, activation: SwiGLU, fp8_activations: bool
 ) -> Float32[Array, "tokens hidden"]:
-    return _mlp(x, None, _stack(weights), activation, _dense_work(len(x), fp8_activations))[: len(x)]
+    work = _dense_work(len(x), fp8_activations)
+    return _mlp(_prepare(x, weights.gate, work), _stack(weights), activation, work, x.dtype)[: len(x)]
 
 
 def routed_mlp(
@@ -52,7 +61,8 @@ def routed_mlp(
     size = TILES.tokens(min(len(x), math.ceil(2 * average)))
     routes = route(experts, count, size)
     busy = math.ceil(count * max(min(average, 1), average / size))
-    outputs = _mlp(x, routes.sources, weights, activation, _Work(size, routes.experts, busy, fp8_activations))
+    work = _Work(size, routes.experts, busy, fp8_activations)
+    outputs = _mlp(_prepare(x, weights.gate, work, routes.sources), weights, activation, work, x.dtype)
     # Selected and not multiplied away, since rows without work hold whatever was in memory.
     chosen = shares[..., None] * outputs.at[routes.rows].get(mode="clip", wrap_negative_indices=False)
     return jnp.where(routes.rows[..., None] >= 0, chosen, 0).sum(1)
@@ -67,39 +77,49 @@ def _stack(weights: Any) -> Any:
     return jax.tree.map(lambda array: array[None], weights)
 
 
-def _mlp(x: Array, sources: Array | None, weights: MLPWeights, activation: SwiGLU, work: _Work) -> Array:
-    neurons = _product(x, sources, (weights.gate, weights.up), work, activation)
-    return _product(neurons if work.fp8 else neurons.astype(x.dtype), None, (weights.down,), work)
+def _mlp(
+    x: _Rows, weights: MLPWeights, activation: SwiGLU, work: _Work, dtype: DTypeLike
+) -> Float32[Array, "rows out"]:
+    operands, tiling = _plan(x, (weights.gate, weights.up), work)
+    # An item can finish its neurons if it sums all the columns and, for FP8, holds one scale's neurons exactly.
+    if tiling.splits == 1 and (not work.fp8 or activation_group(weights.down) == CONSUMERS * SLAB):
+        neurons = _Rows(*grouped_matmul(tiling, activation)(operands))
+        if format_of(weights.down) == "NVFP4":
+            neurons = _Rows(arrange(neurons.values))
+    else:
+        (products,) = grouped_matmul(tiling, None)(operands)
+        values = activation(*products.sum(0))
+        neurons = _prepare(values if work.fp8 else values.astype(dtype), weights.down, work)
+    return _product(neurons, weights.down, work)
 
 
-def _product(
-    x: Float[Array, "tokens in"],
-    sources: Int32[Array, " rows"] | None,
-    weights: tuple[Weight, ...],
-    work: _Work,
-    activation: SwiGLU | None = None,
-) -> Float[Array, "rows out"]:
-    """`x[sources]` times one stack of matrices, or the activation of its products with two."""
+def _product(x: _Rows, weight: Weight, work: _Work) -> Float32[Array, "rows out"]:
+    operands, tiling = _plan(x, (weight,), work)
+    (products,) = grouped_matmul(tiling, None)(operands)
+    return products.sum((0, 1))
+
+
+def _prepare(x: Float[Array, "tokens in"], weight: Weight, work: _Work, sources: Array | None = None) -> _Rows:
+    """`x[sources]` in whole tiles, as a product with `weight` takes it."""
+    mostly_idle = work.experts is not None and work.size > TILES.small_tokens and len(work.experts) > 2 * work.busy
 
     def tiled(array: Array) -> Array:
         if sources is None:
             return jnp.pad(array, ((0, -len(array) % work.size), (0, 0)))
+        if mostly_idle and array.shape[1] % 128 == 0:
+            return gather_tiles(weight.shape[0])(array, sources, work.experts)
         return array.at[sources].get(mode="promise_in_bounds", wrap_negative_indices=False)
 
-    x_scales = None
     if work.fp8:
-        x, x_scales = quantize_activations(x, activation_group(weights[0]))
-        x_scales = tiled(x_scales).T
-    elif format_of(weights[0]) == "NVFP4":
-        x = arrange(x)
+        values, scales = quantize_activations(x, activation_group(weight))
+        return _Rows(tiled(values), tiled(scales).T)
+    return _Rows(tiled(arrange(x) if format_of(weight) == "NVFP4" else x))
 
+
+def _plan(x: _Rows, weights: tuple[Weight, ...], work: _Work) -> tuple[Operands, Tiling]:
     tiles = work.busy if work.experts is None else len(work.experts)
     tiling = TILES.tiling(weights[0], len(weights), work.size, tiles, work.busy, work.fp8)
-    operands = Operands(tiled(x), x_scales, tuple(map(_with_plain_exponents, weights)), work.experts)
-    if activation and tiling.splits == 1:
-        return grouped_matmul(tiling, activation)(operands)
-    products = grouped_matmul(tiling, None)(operands).sum(0)
-    return activation(*products) if activation else products[0]
+    return Operands(x.values, x.scales, tuple(map(_with_plain_exponents, weights)), work.experts), tiling
 
 
 def _with_plain_exponents(weight: Weight) -> Weight:

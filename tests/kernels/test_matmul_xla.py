@@ -1,0 +1,75 @@
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+from pallas_kernels.matmul import xla
+from pallas_kernels.matmul.dense import MLPWeights, SwiGLU, matmul
+from pallas_kernels.matmul.quantized import QuantizedWeight, widen
+
+TOKENS, HIDDEN, WIDTH = 37, 8, 12
+random = np.random.RandomState(0)
+X, SHARES = random.randn(TOKENS, HIDDEN).astype(np.float32), random.rand(TOKENS, 2).astype(np.float32)
+ROUTINGS = {
+    "random": random.randint(0, 5, (TOKENS, 2)),
+    "all on one expert": np.full((TOKENS, 2), 4),
+    "some elsewhere": random.randint(-3, 9, (TOKENS, 2)),
+    "none here": np.full((TOKENS, 2), -1),
+}
+
+
+def experts(count):
+    shapes = (count, WIDTH, HIDDEN), (count, WIDTH, HIDDEN), (count, HIDDEN, WIDTH)
+    return MLPWeights(
+        *(np.random.RandomState(i).randn(*shape).astype(np.float32) / 3 for i, shape in enumerate(shapes))
+    )
+
+
+@pytest.mark.parametrize("size", [1, 8])
+@pytest.mark.parametrize("routing", ROUTINGS)
+def test_routed_experts_match_a_float64_loop(routing, size):
+    chosen, weights, expected = ROUTINGS[routing], experts(5), np.zeros(X.shape)
+    for (token, choice), expert in np.ndenumerate(chosen):
+        if 0 <= expert < 5:
+            gate, up, down = (np.float64(stack[expert]) for stack in weights)
+            neurons = gate @ X[token] / (1 + np.exp(-gate @ X[token])) * (up @ X[token])
+            expected[token] += SHARES[token, choice] * (down @ neurons)
+    for stack in weights:
+        stack[~np.isin(np.arange(5), chosen)] = np.nan
+    np.testing.assert_allclose(
+        jax.jit(xla.tiled_mlp, static_argnums=(4, 5))(X, chosen, SHARES, weights, size, SwiGLU()), expected, atol=1e-5
+    )
+
+
+@pytest.mark.parametrize("count", [5, 500])
+def test_the_work_follows_the_choices_and_not_the_number_of_experts(count):
+    chosen = ROUTINGS["random"]
+    fold = jax.jit(lambda *args: xla._fold_tiles(lambda tiles, _: tiles + 1, 0, *args, 8))
+    assert fold(X, chosen, SHARES, experts(count)) == np.ceil(np.bincount(chosen.ravel()) / 8).sum()
+
+
+def test_each_block_of_a_quantised_weight_has_its_own_scale():
+    values, scales = jnp.asarray(random.randn(6, HIDDEN), jnp.float8_e4m3fn), random.rand(2, 4).astype(np.float32)
+    expected = X @ (np.float64(values) * np.kron(scales, np.ones((3, 2)))).T
+    np.testing.assert_allclose(matmul(X, QuantizedWeight(values, scales)), expected, atol=1e-5)
+
+
+def test_mxfp8_scales_are_powers_of_two_and_nvfp4_codes_unpack_low_nibble_first():
+    exponents = np.array([[126, 130]], np.uint8).view(jnp.float8_e8m0fnu)
+    assert widen(QuantizedWeight(jnp.ones((1, 4), jnp.float8_e4m3fn), exponents), jnp.float32).tolist() == [
+        [0.5, 0.5, 8, 8]
+    ]
+
+    packed = np.array([[0x10, 0x32, 0x54, 0x76, 0x98, 0xBA, 0xDC, 0xFE]], np.uint8)
+    weight = QuantizedWeight(packed, np.array([[3]], jnp.float8_e4m3fn), np.float32([6]))
+    sizes = np.array([0, 0.5, 1, 1.5, 2, 3, 4, 6])
+    np.testing.assert_array_equal(widen(weight, jnp.float32)[0], np.concatenate([sizes, -sizes]) / 2)
+
+
+@pytest.mark.parametrize("dtype", [jnp.float8_e4m3fn, jnp.bfloat16])
+def test_only_the_chosen_experts_are_ever_widened(dtype):
+    stack = jax.ShapeDtypeStruct((256, 128, 128), dtype)
+    weight = QuantizedWeight(stack, np.ones((256, 1, 1), np.float32)) if dtype == jnp.float8_e4m3fn else stack
+    arguments = np.ones((TOKENS, 128), jnp.bfloat16), ROUTINGS["random"], SHARES, MLPWeights(weight, weight, weight)
+    compiled = jax.jit(xla.tiled_mlp, static_argnums=(4, 5)).lower(*arguments, 8, SwiGLU()).compile()
+    assert compiled.memory_analysis().temp_size_in_bytes < stack.size / 4
