@@ -35,7 +35,7 @@ def released() -> list[Case]:
         _prefill(1, 8192, _M2),
         _prefill(1, 8192, _M2, _E4M3),
         _prefill(1, 2048, _M1, context=30720),
-        _prefill(16, 500, _M3, jnp.float16, jnp.float16),
+        _prefill(16, 504, _M3, jnp.float16, jnp.float16),
         _decode(32, 32768, _M2, target_bandwidth=0.85),
         _decode(32, 32768, _M2, _E4M3, target_bandwidth=0.85),
         _decode(32, 32768, _M3, target_bandwidth=0.85),

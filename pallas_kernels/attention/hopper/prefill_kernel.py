@@ -35,8 +35,6 @@ from pallas_kernels.dispatch import launcher
 from pallas_kernels.mosaic import WGMMA, Ref, iota, zeros
 
 _TOKENS = READERS * ROWS
-# Three warpgroups start with 168 registers a thread, and may trade them.
-_READER_REGISTERS, _LOADER_REGISTERS = 216, 72
 
 
 class Tables(NamedTuple):
@@ -105,10 +103,12 @@ def _attention_prefill(
     block, warpgroup, heads = lax.axis_index("block"), lax.axis_index("warpgroup"), q.shape[1] // HEAD_DIM
     # Late tokens see the most pages, so they go first. Heads that share pages run together, and meet them in L2.
     tile, head = q.shape[0] // _TOKENS - 1 - lax.div(block, heads), lax.rem(block, heads)
+    # The three warpgroups start with 168 registers a thread, and may trade them. Widening takes the loader more.
+    reader_registers, loader_registers = (224, 56) if cache.key_scales is None else (216, 72)
 
     @pl.when(warpgroup == READERS)
     def _() -> None:
-        plgpu.set_max_registers(_LOADER_REGISTERS, action="decrease")
+        plgpu.set_max_registers(loader_registers, action="decrease")
         kv_head = lax.div(head, heads // cache.keys.shape[1])
 
         def load(piece: Piece, step: Scalar) -> None:
@@ -121,7 +121,7 @@ def _attention_prefill(
 
     @pl.when(warpgroup < READERS)
     def _() -> None:
-        plgpu.set_max_registers(_READER_REGISTERS, action="increase")
+        plgpu.set_max_registers(reader_registers, action="increase")
         first_token = tile * _TOKENS + warpgroup * ROWS
         own = pl.ds(first_token, ROWS), pl.ds(head * HEAD_DIM, HEAD_DIM)
         queries, turns = q_tiles.at[warpgroup], Turns(turn_barriers, warpgroup)
