@@ -57,7 +57,7 @@ class Quantiser:
         self, values: Float[np.ndarray, "rows columns"], out: Float[np.ndarray, "rows columns"]
     ) -> Float32[np.ndarray, " blocks"]:
         """Fills `out` with one row of blocks, each scaled so that its largest value is FP8's largest."""
-        values = values.astype(np.float32)
+        values = _widen(values)
         peaks = np.maximum.reduceat(np.abs(values).max(axis=0), np.arange(0, values.shape[1], _COLUMNS))
         if not np.isfinite(peaks).all():
             raise CheckpointError(
@@ -68,3 +68,10 @@ class Quantiser:
         values /= scales.repeat(_COLUMNS)[: values.shape[1]]
         out[...] = values.clip(-_LARGEST, _LARGEST, out=values)
         return scales
+
+
+def _widen(values: Float[np.ndarray, "*shape"]) -> Float32[np.ndarray, "*shape"]:
+    """A float32 copy. A bfloat16 is the upper half of one, and shifting is several times faster than the cast."""
+    if values.dtype == ml_dtypes.bfloat16:
+        return np.left_shift(values.view(np.uint16), 16, dtype=np.uint32).view(np.float32)
+    return values.astype(np.float32)

@@ -81,18 +81,20 @@ class Piece:
 
     def encode(self, values: Shaped[np.ndarray, "..."]) -> tuple[UInt8[np.ndarray, " bytes"], bytes]:
         """The file's contents and its tiles' CRCs. Values are copied once, unless a tile at the edge needs padding."""
-        grid, tile, rank = self._grid, self.layout.tile_shape, values.ndim
-        bits = values.view(f"u{values.itemsize}")
+        grid, tile = self._grid or (1,), self.layout.tile_shape or (1,)
+        bits = np.atleast_1d(values).view(f"u{values.itemsize}")
         padding = [(0, count * side - size) for count, side, size in zip(grid, tile, bits.shape, strict=True)]
         if any(after for _, after in padding):
             bits = np.pad(bits, padding)
-        bits = bits.reshape([size for axis in zip(grid, tile, strict=True) for size in axis])
+        # NumPy moves a tile's row twice as fast as one opaque item.
+        rows, tile = bits.view(f"V{tile[-1] * bits.itemsize}"), (*tile[:-1], 1)
+        rows = rows.reshape([size for axis in zip(grid, tile, strict=True) for size in axis])
 
         contents = np.empty(self.file_size, np.uint8)
         records = self._records(contents)
         # Splitting axes never copies, so this is a view of `contents`.
-        tiles = records[:, :-_CRC_BYTES].view(bits.dtype).reshape((*grid, *tile))
-        tiles[...] = bits.transpose([*range(0, 2 * rank, 2), *range(1, 2 * rank, 2)])
+        tiles = records[:, :-_CRC_BYTES].view(rows.dtype).reshape((*grid, *tile))
+        tiles[...] = rows.transpose([*range(0, rows.ndim, 2), *range(1, rows.ndim, 2)])
         records[:, -_CRC_BYTES:] = crcs = _crcs(records[:, :-_CRC_BYTES])
         contents[records.size :] = self._index()
         return contents, crcs.tobytes()

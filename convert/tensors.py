@@ -49,7 +49,7 @@ def expected_tensors(config: ModelConfig, dtype: DTypeLike = ml_dtypes.bfloat16)
 
 def quantised_tensors(config: ModelConfig, tensors: Mapping[str, TensorSpec]) -> dict[str, TensorSpec]:
     """Unquantised tensors as they are stored once projections and experts are in the config's FP8 blocks."""
-    result = {}
+    result: dict[str, TensorSpec] = {}
     for name, spec in tensors.items():
         parts = fp8_parts(config, name, spec.shape) if _QUANTISABLE.fullmatch(name) else {}
         result |= {key: TensorSpec(part.shape, part.dtypes[0]) for key, part in parts.items()} or {name: spec}

@@ -44,12 +44,14 @@ def test_weights_are_within_three_percent_and_the_rest_is_untouched(tmp_path, na
             exact, matrix = original.astype(np.float64), (-2, -1)
             misses = np.linalg.norm(dequantised(arrays, key) - exact, axis=matrix)
             errors.append(np.max(misses / np.linalg.norm(exact, axis=matrix)))
-    record_property("worst_error", max(errors))
+    record_property("worst_error", float(max(errors)))
     assert max(errors) < 0.03
 
 
-@pytest.mark.parametrize(("piece_bytes", "tile_side"), [(2**24, 256), (20_000, 50)])
-def test_each_block_has_its_own_scale_wherever_the_pieces_are_cut(tmp_path, monkeypatch, piece_bytes, tile_side):
+@pytest.mark.parametrize(
+    ("piece_bytes", "tile_side", "dtype"), [(2**24, 256, ml_dtypes.bfloat16), (20_000, 50, np.float32)]
+)
+def test_each_block_has_its_own_scale_however_pieces_are_cut(tmp_path, monkeypatch, piece_bytes, tile_side, dtype):
     monkeypatch.setattr(layout, "PIECE_BYTES", piece_bytes)
     monkeypatch.setattr(layout, "_TILE_SIDE", tile_side)
     written, random = {}, np.random.RandomState(0)
@@ -58,7 +60,7 @@ def test_each_block_has_its_own_scale_wherever_the_pieces_are_cut(tmp_path, monk
         for name, values in tensors.items():
             if ".experts." in name:
                 gains = np.kron(10 ** random.uniform(-6, 6, (4, 4)), np.ones((128, 128)))
-                tensors[name] = (values * gains[: len(values), : values.shape[1]]).astype(values.dtype)
+                tensors[name] = (values * gains[: len(values), : values.shape[1]]).astype(dtype)
         written.update(tensors)
 
     sizes = {"num_hidden_layers": 1, "num_local_experts": 3, "hidden_size": 270, "intermediate_size": 450}
