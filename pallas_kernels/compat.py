@@ -24,7 +24,9 @@ def pin_to_loop(array: Array, counter: Int[Array, ""]) -> Array:
 def set_in_pages(stored: Array, pages: Int[Array, " tokens"], offsets: Int[Array, " tokens"], new: Array) -> Array:
     """`stored[pages, :, offsets] = new`, in place if `stored` is donated. A page out of range drops its token."""
     if stored.dtype.itemsize > 1 or target_kind() != "cpu":
-        return stored.at[pages, :, offsets].set(new, mode="drop", wrap_negative_indices=False)
+        # With the heads as a slice, XLA's GPU backend would transpose the whole cache, and then transpose it back.
+        index = pages[:, None], np.arange(stored.shape[1]), offsets[:, None]
+        return stored.at[index].set(new, mode="drop", wrap_negative_indices=False)
     # NumPy does the write, on XLA's own buffer. Holding the cache as plain bytes would also avoid the copy, but then
     # its dtype would no longer name its format.
     result = jax.ShapeDtypeStruct(stored.shape, stored.dtype)
