@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Float32, Int
 
-from pallas_kernels.attention.packing import PerRow
+from pallas_kernels.attention.packing import PerRow, within_bounds
 from pallas_kernels.attention.pages import PAGE_SIZE, WIDE_FORMATS, KVPages, check_pages
 from pallas_kernels.attention.selection import implementation, select_kernels
 from pallas_kernels.dispatch import Choice, Kernels
@@ -58,12 +58,8 @@ def paged_decode(
 def _prefill(
     q: Array, cache: KVPages, page_table: Array, starts: Array, lengths: Array, context: Array, choice: Choice
 ) -> Array:
-    # The kernels check no bounds, so a wrong table must not be able to send them outside the arrays.
-    page_table, starts, lengths, context = (x.astype(jnp.int32) for x in (page_table, starts, lengths, context))
-    capacity = page_table.shape[1] * PAGE_SIZE
-    starts, context = jnp.clip(starts, 0, len(q)), jnp.clip(context, 0, capacity)
-    lengths = jnp.clip(lengths, 0, jnp.minimum(len(q) - starts, capacity - context))
-    return implementation(choice).paged_prefill(q, cache, page_table, starts, lengths, context)
+    tables = within_bounds(len(q), page_table, starts, lengths, context)
+    return implementation(choice).paged_prefill(q, cache, *tables)
 
 
 @functools.partial(jax.jit, static_argnames="choice")

@@ -32,6 +32,11 @@ def implementation(choice: Choice) -> ModuleType:
 
 
 def _obstacle(_: Phase, dim: int, group: int, dtype: jnp.dtype, stored: jnp.dtype) -> str | None:
+    return heads_obstacle(dim, group, dtype, stored)
+
+
+def heads_obstacle(dim: int, group: int, dtype: jnp.dtype, stored: jnp.dtype) -> str | None:
+    """Why no kernel, dense or sparse, can attend from such queries to such a cache."""
     if dim != HEAD_DIM:
         return f"the kernels need heads {HEAD_DIM} wide, not {dim}"
     if group > MAX_GROUP:

@@ -9,8 +9,8 @@ import numpy as np
 from jaxtyping import Array
 
 from pallas_kernels import dispatch
-from pallas_kernels.attention import selection as paged
 from pallas_kernels.attention.pages import PAGE_SIZE, KVPages, empty_pages, number_format, write_pages
+from pallas_kernels.attention.selection import heads_obstacle
 from pallas_kernels.attention.tiles import HEAD_DIM
 from pallas_kernels.dispatch import Choice, Kernels
 from pallas_kernels.sparse import xla
@@ -49,7 +49,7 @@ def _selection_obstacle(rule: xla.Rule, heads: int, dim: int, dtype: jnp.dtype, 
 
 
 def _attention_obstacle(block_size: int, dim: int, group: int, dtype: jnp.dtype, stored: jnp.dtype) -> str | None:
-    return paged._obstacle("decode", dim, group, dtype, stored) or _block_obstacle(block_size)
+    return heads_obstacle(dim, group, dtype, stored) or _block_obstacle(block_size)
 
 
 def _block_obstacle(block_size: int) -> str | None:

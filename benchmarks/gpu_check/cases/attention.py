@@ -65,16 +65,16 @@ def _prefill(
     def arguments() -> tuple[Any, ...]:
         row = jnp.arange(rows, dtype=jnp.int32)
         spans = row * length, jnp.full_like(row, length), jnp.full_like(row, context)
-        return *_draw(rows, length, context + length, heads, stored, dtype), *spans
+        return *draw(rows, length, context + length, heads, stored, dtype), *spans
 
     after = f" after {context:,}" if context else ""
     return Case(
-        name=f"paged prefill: {rows} x {length:,} tokens{after}, {_describe(heads, stored, dtype)}",
+        name=f"paged prefill: {rows} x {length:,} tokens{after}, {describe(heads, stored, dtype)}",
         arguments=arguments,
         function=paged_prefill,
-        bytes=rows * (length * heads[0] * _HEAD_BYTES + (context + length) * heads[1] * _position_bytes(stored)),
+        bytes=rows * (length * heads[0] * _HEAD_BYTES + (context + length) * heads[1] * position_bytes(stored)),
         flops=rows * heads[0] * (length * context + length * (length + 1) // 2) * _PAIR_FLOPS,
-        peers={"PyTorch": functools.partial(_pytorch, context + length)},
+        peers={"PyTorch": functools.partial(pytorch, context + length)},
     )
 
 
@@ -87,27 +87,27 @@ def _decode(
     target_bandwidth: float | None = None,
 ) -> Case:
     return Case(
-        name=f"paged decode: batch {rows} at {end:,}, {_describe(heads, stored, dtype)}",
-        arguments=lambda: (*_draw(rows, 1, end, heads, stored, dtype), jnp.full(rows, end, jnp.int32)),
+        name=f"paged decode: batch {rows} at {end:,}, {describe(heads, stored, dtype)}",
+        arguments=lambda: (*draw(rows, 1, end, heads, stored, dtype), jnp.full(rows, end, jnp.int32)),
         function=paged_decode,
-        bytes=rows * (heads[0] * _HEAD_BYTES + end * heads[1] * _position_bytes(stored)),
+        bytes=rows * (heads[0] * _HEAD_BYTES + end * heads[1] * position_bytes(stored)),
         flops=rows * heads[0] * end * _PAIR_FLOPS,
-        peers={"PyTorch": functools.partial(_pytorch, end)},
+        peers={"PyTorch": functools.partial(pytorch, end)},
         target_bandwidth=target_bandwidth,
     )
 
 
-def _describe(heads: Heads, stored: DTypeLike, dtype: DTypeLike) -> str:
+def describe(heads: Heads, stored: DTypeLike, dtype: DTypeLike) -> str:
     formats = dict.fromkeys(str(jnp.dtype(each)) for each in (dtype, stored))
     return f"{heads[0]} / {heads[1]} heads, {' and '.join(formats)}"
 
 
-def _position_bytes(stored: DTypeLike) -> int:
+def position_bytes(stored: DTypeLike) -> int:
     """One head's key and value, with their scales if they are FP8."""
     return 2 * (_DIM + 4 if jnp.dtype(stored).itemsize == 1 else 2 * _DIM)
 
 
-def _draw(
+def draw(
     rows: int, length: int, end: int, heads: Heads, stored: DTypeLike, dtype: DTypeLike
 ) -> tuple[jax.Array, KVPages, jax.Array]:
     """Queries, a full cache, and a table that shuffles its pages."""
@@ -119,7 +119,7 @@ def _draw(
     return jax.random.normal(q_key, (rows * length, heads[0], _DIM), dtype), KVPages(k, v, *scales), table
 
 
-def _pytorch(end: int, q: Any, cache: KVPages, table: Any, *_: Any) -> Callable[[], object]:
+def pytorch(end: int, q: Any, cache: KVPages, table: Any, *_: Any) -> Callable[[], object]:
     """PyTorch's attention has no pages and no FP8, so it gets contiguous keys and values of 16 bits, made untimed."""
     from torch.nn.attention.bias import causal_lower_right
     from torch.nn.functional import scaled_dot_product_attention

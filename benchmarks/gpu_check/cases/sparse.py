@@ -93,7 +93,7 @@ def shards() -> list[Case]:
 def _select(step: _Step, heads: int, dtype: DTypeLike = _BF16, top: int = _TOP) -> Case:
     def arguments() -> tuple[Any, ...]:
         # The op reads only the index keys.
-        q, cache, table = attention._draw(*step, (heads, 1), dtype, dtype)
+        q, cache, table = attention.draw(*step, (heads, 1), dtype, dtype)
         unused = cache.keys[:1]
         return q, KVPages(unused, unused, index_keys=cache.keys), table, *step.spans()
 
@@ -111,7 +111,7 @@ def _attend(
 ) -> Case:
     def arguments() -> tuple[Any, ...]:
         # Neighbours choose independently, which is the worst case: a trained model's share many of their blocks.
-        q, cache, table = attention._draw(*step, heads, stored, dtype)
+        q, cache, table = attention.draw(*step, heads, stored, dtype)
         block, own = jnp.arange(table.shape[1]), jnp.asarray(step.positions[:, None, None] // PAGE_SIZE)
         scores = jax.random.uniform(jax.random.key(1), (step.tokens, heads[1], len(block)))
         blocks = jnp.sort(jax.lax.top_k(jnp.where(block > own, -1, scores + (block == own)), top)[1])
@@ -121,12 +121,12 @@ def _attend(
         return sparse_attention(q, cache, blocks, table, *spans, kernels=kernels)
 
     return Case(
-        name=f"sparse attention {step}, {attention._describe(heads, stored, dtype)}",
+        name=f"sparse attention {step}, {attention.describe(heads, stored, dtype)}",
         arguments=arguments,
         function=function,
         bytes=step.tokens * heads[0] * (2 + 4) * _DIM + _chosen_bytes(step, heads[1], stored, top),
         flops=_attention_flops(step, heads[0], top),
-        peers={"PyTorch, dense": functools.partial(attention._pytorch, step.end)},
+        peers={"PyTorch, dense": functools.partial(attention.pytorch, step.end)},
     )
 
 
@@ -136,7 +136,7 @@ def _layer(step: _Step, **targets: Any) -> Case:
     matrices = sum(weight.size for weight in described if weight.ndim == 2)
 
     def arguments() -> tuple[Any, ...]:
-        _, cache, table = attention._draw(*step, _WHOLE, _BF16, _BF16)
+        _, cache, table = attention.draw(*step, _WHOLE, _BF16, _BF16)
         h_key, index_key, *keys = jax.random.split(jax.random.key(1), 2 + len(described))
         weights = [
             jax.random.normal(key, weight.shape, weight.dtype) * weight.shape[-1] ** -0.5
@@ -152,13 +152,13 @@ def _layer(step: _Step, **targets: Any) -> Case:
 
     read = 2 * matrices + step.rows * step.end * 2 * _DIM + _chosen_bytes(step, kv_heads, _BF16, _TOP)
     return Case(
-        name=f"sparse layer {step}, {attention._describe(_WHOLE, _BF16, _BF16)}",
+        name=f"sparse layer {step}, {attention.describe(_WHOLE, _BF16, _BF16)}",
         arguments=arguments,
         function=function,
         in_place=3,
         bytes=read + step.tokens * (2 + 4) * _HIDDEN,
         flops=2 * step.tokens * matrices + _scoring_flops(step, kv_heads) + _attention_flops(step, heads, _TOP),
-        # A projection that rounds differently can tip a near tie, and one other block changes a random output by a third.
+        # Rounding in a projection can tip a near tie, and one other block changes a random output by a third.
         tolerance=0.03,
         **targets,
     )
@@ -206,4 +206,4 @@ def _attention_flops(step: _Step, heads: int, top: int) -> int:
 
 
 def _chosen_bytes(step: _Step, kv_heads: int, stored: DTypeLike, top: int) -> int:
-    return step.rows * kv_heads * min(step.end, step.length * top * PAGE_SIZE) * attention._position_bytes(stored)
+    return step.rows * kv_heads * min(step.end, step.length * top * PAGE_SIZE) * attention.position_bytes(stored)
