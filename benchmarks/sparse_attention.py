@@ -11,8 +11,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from pallas_kernels.attention import PAGE_SIZE, KVPages, empty_pages, write_pages
-from pallas_kernels.attention.xla import paged_decode
+from pallas_kernels.attention import PAGE_SIZE, KVPages, empty_pages, paged_decode, write_pages
 from pallas_kernels.sparse import select_blocks, sparse_attention
 
 HEADS, KV_HEADS, DIM = 64, 4, 128

@@ -1,3 +1,5 @@
+"""Small heads and blocks in float32, which only the XLA version takes, and the checks of the arguments."""
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -124,6 +126,9 @@ def test_bad_arguments_are_named():
         (lambda: select_blocks(index_q, cache, *tables, top_blocks=2, init_blocks=2), "must cover init_blocks"),
         (lambda: select_blocks(index_q[..., :4], cache, *tables), "index_q must be"),
         (lambda: select_blocks(index_q, cache._replace(index_keys=None), *tables), "no index keys"),
+        (lambda: select_blocks(index_q, cache, *tables, kernels="cuda"), "kernels must be"),
+        (lambda: select_blocks(index_q, cache, tables[0] * 1.0, *tables[1:]), "must hold integers"),
+        (lambda: sparse_attention(q.astype(np.int32), cache, blocks, *tables), "q must be non-empty and float32"),
         (lambda: sparse_attention(q[:, :5], cache, blocks, *tables), "multiple of 2 heads"),
         (lambda: sparse_attention(q, cache, blocks[:, :1], *tables), "blocks must be"),
         (lambda: sparse_attention(q, cache, blocks, np.zeros((2, 1), int), *tables[1:]), "page_table must be"),

@@ -120,7 +120,8 @@ def attention_problem(tokens, spans, group, dtype, stored, kv_heads=2, chosen=4)
         if index == 1:
             blocks[token, 1:] = -1
         q[token] = rounded(random.randn(*q.shape[1:]), dtype)
-        if index == 4:  # Its scores are far beyond the range of exp in float32.
+        # Scores far beyond the range of exp. They would magnify the rounding of scaled FP8 keys to 16 bits as much.
+        if index == 4 and stored == dtype:
             q[token] *= 64
         allowed = (blocks[token, :, :, None] == np.arange(position + 1) // PAGE_SIZE).any(1)
         with np.errstate(invalid="ignore"):
@@ -134,7 +135,7 @@ def attention_problem(tokens, spans, group, dtype, stored, kv_heads=2, chosen=4)
 ATTENTIONS = {
     "prefill, bfloat16": (*PREFILL, 16, BF16, BF16),
     "prefill, bfloat16 and e4m3": (*PREFILL, 3, BF16, E4M3),
-    "prefill, float16": (*PREFILL, 8, F16, F16),
+    "prefill, float16": (*PREFILL, 8, F16, F16, 3),  # Three KV heads make one chunk, of several windows.
     "decode, bfloat16": (*DECODE, 16, BF16, BF16),
     "decode, float16 and e5m2": (*DECODE, 3, F16, E5M2),
 }

@@ -5,9 +5,9 @@ Shared        a page of keys and one of values in 16 bits; those rows' queries, 
               on an SM, to hide each other's waits. The next queries load during the softmax and the second product.
 Registers     the scores [64, 128], then the output [64, 128], both float32
 
-Why it is safe: both products are awaited at once, and Mosaic synchronises the warpgroup before each copy and each store,
-so no operand is overwritten in use. `commit_smem` follows the writes to a page and those to the outputs, which wait
-until the last copies have read them. Every load is awaited once. Each visit has its own slot.
+Why it is safe: both products are awaited at once, and Mosaic synchronises the warpgroup before each copy and each
+store, so no operand is overwritten in use. `commit_smem` follows the writes to a page and those to the outputs, which
+wait until the last copies have read them. Every load is awaited once. Each visit has its own slot.
 """
 
 import functools
@@ -29,6 +29,9 @@ from pallas_kernels.dispatch import launcher
 from pallas_kernels.mosaic import WGMMA, Ref, iota, product, product_from_registers, store_small
 from pallas_kernels.sparse.hopper.visits import WINDOW, merge_visits, sort_visits
 from pallas_kernels.sparse.tiles import BAND, TILES
+
+# Scores are masked a strip at a time, since the numbers of all 128 columns would hold 32 registers for good.
+_STRIP = 32
 
 
 class Scratch(NamedTuple):
@@ -105,45 +108,45 @@ def _visits(
     chosen, chunk, first = partial.shape[0] // (size * kv_heads), current[0], lax.axis_index("block") * owned
     window_start = lax.div(first, WINDOW) * WINDOW
     window = targets[chunk, pl.ds(window_start, WINDOW)]
-    places = [pl.ds(place, group) for place in range(0, BAND, group)]
+    at_once = BAND // group
+
+    def slots_from(start: Scalar, stop: Scalar) -> list[Scalar]:
+        # A run's last visit also fills the rows that are left over.
+        return [all_slots[chunk, jnp.minimum(start + i, stop - 1)] for i in range(at_once)]
 
     def gather(slots: list[Scalar]) -> None:
-        for slot, place in zip(slots, places, strict=True):
+        for i, slot in enumerate(slots):
             pair = chunk * size * kv_heads + lax.div(slot, chosen)
-            plgpu.copy_gmem_to_smem(q.at[pair], scratch.q.at[place], scratch.q_loaded)
+            plgpu.copy_gmem_to_smem(q.at[pair], scratch.q.at[pl.ds(i * group, group)], scratch.q_loaded)
 
-    def scatter(slot: Scalar, place: pl.Slice) -> None:
-        plgpu.copy_smem_to_gmem(scratch.out.at[place], partial.at[slot])
-        logs = plgpu.load(scratch.log_totals.at[place], layout=WGMMA.reduce(0), optimized=False)
-        store_small(log_totals.at[slot], logs)
+    def scatter(start: Scalar, i: Scalar) -> None:
+        slot, rows = all_slots[chunk, start + i], pl.ds(i * group, group)
+        plgpu.copy_smem_to_gmem(scratch.out.at[rows], partial.at[slot])
+        store_small(
+            log_totals.at[slot], plgpu.load(scratch.log_totals.at[rows], layout=WGMMA.reduce(0), optimized=False)
+        )
 
-    def attend_run(start: Scalar, stop: Scalar, row: Scalar, head: Scalar, block: Scalar) -> None:
-        steps, before = pl.cdiv(stop - start, len(places)), context[row] - block * PAGE_SIZE
+    def attend_run(run_start: Scalar, stop: Scalar, row: Scalar, head: Scalar, block: Scalar) -> None:
+        gather(slots_from(run_start, stop))
+        before = context[row] - block * PAGE_SIZE
         # How many of the page's keys the chunk's first token would see, were it in this row.
         first_sees = before + chunk * size - starts[row] + 1
+        _load_page(cache, (jnp.clip(page_table[row, block], 0, pages - 1), head), before + lengths[row], scratch)
 
-        def slots_of(step: Scalar | int) -> list[Scalar]:
-            # A run's last visit also fills the places that are left over.
-            return [all_slots[chunk, jnp.minimum(start + step * len(places) + i, stop - 1)] for i in range(len(places))]
-
-        def step(step: Scalar, slots: list[Scalar]) -> list[Scalar]:
-            upcoming = slots_of(step + 1)
+        @pl.loop(0, pl.cdiv(stop - run_start, at_once))
+        def _(step: Scalar) -> None:
+            start = run_start + step * at_once
+            visible = [first_sees + lax.div(slot, kv_heads * chosen) for slot in slots_from(start, stop)]
+            upcoming = slots_from(start + at_once, stop)
             plgpu.barrier_wait(scratch.q_loaded)
             scores = product(scratch.q, scratch.keys.transpose((1, 0)))
-            pl.when(step + 1 < steps)(lambda: gather(upcoming))
-            results = _attend(scores, [first_sees + lax.div(slot, kv_heads * chosen) for slot in slots], scratch.values)
+            pl.when(start + at_once < stop)(lambda: gather(upcoming))
+            results = _attend(scores, visible, scratch.values)
 
             plgpu.wait_smem_to_gmem(0, wait_read_only=True)
             scratch.out[...], scratch.log_totals[...] = results
             plgpu.commit_smem()
-            for i, (slot, place) in enumerate(zip(slots, places, strict=True)):
-                pl.when(start + step * len(places) + i < stop)(functools.partial(scatter, slot, place))
-            return upcoming
-
-        slots = slots_of(0)
-        gather(slots)
-        _load_page(cache, (jnp.clip(page_table[row, block], 0, pages - 1), head), before + lengths[row], scratch)
-        lax.fori_loop(0, steps, step, slots)
+            pl.loop(0, jnp.minimum(at_once, stop - start))(functools.partial(scatter, start))
 
     def next_run(start: Scalar) -> Scalar:
         target = targets[chunk, start]
@@ -164,31 +167,39 @@ def _load_page(cache: KVPages, index: tuple[Scalar, Scalar], written: Scalar, sc
             plgpu.copy_gmem_to_smem(stored.at[index], tile, scratch.page_loaded)
         plgpu.barrier_wait(scratch.page_loaded)
     else:
-        # FP8 comes through registers, since room to land it in shared memory would cost the SM its second block.
-        layout, load = plgpu.Layout.WGMMA_UPCAST_4X, functools.partial(plgpu.load, optimized=False)
-        narrow = [load(stored.at[index], layout=layout) for stored in cache[:2]]
-        scales = [load(stored.at[index], layout=layout.reduce(1)) for stored in cache[2:4]]
-        for tile, x, factors in zip(tiles, narrow, scales, strict=True):
-            tile[...] = (x.astype(jnp.float32) * lax.broadcast_in_dim(factors, PAGE, (0,))).astype(tile.dtype)
-    pl.when(written < PAGE_SIZE)(lambda: clear_tail(scratch.values, written))
+        pl.loop(0, PAGE_SIZE // BAND)(functools.partial(_widen_band, cache, index, tiles))
+    clear_tail(scratch.values, written)
     plgpu.commit_smem()
+
+
+def _widen_band(cache: KVPages, index: tuple[Scalar, Scalar], tiles: tuple[Ref, Ref], band: Scalar) -> None:
+    """FP8 comes through registers, since room to land it in shared memory would cost the SM its second block."""
+    rows, layout = pl.ds(band * BAND, BAND), plgpu.Layout.WGMMA_UPCAST_4X  # A thread loads eight neighbours.
+    narrow = [plgpu.load(x.at[*index, rows], layout=layout, optimized=False) for x in cache[:2]]
+    scales = [plgpu.load(x.at[*index, rows], layout=layout.reduce(1), optimized=False) for x in cache[2:4]]
+    for tile, x, factors in zip(tiles, narrow, scales, strict=True):
+        tile[rows] = (x.astype(jnp.float32) * lax.broadcast_in_dim(factors, x.shape, (0,))).astype(tile.dtype)
 
 
 def _attend(
     scores: Float32[Array, "64 keys"], visible: list[Scalar], values: Float[Ref, "keys dim"]
 ) -> tuple[Float[Array, "64 dim"], Float32[Array, " 64"]]:
-    """Outputs and base-2 logarithms of denominators. Visit i sees its first `visible[i]` keys, which is at least one."""
+    """Outputs and base-2 logarithms of denominators. Visit i sees the first `visible[i]` keys, at least one."""
 
-    def across(each_row: Array) -> Array:
-        return lax.broadcast_in_dim(each_row, scores.shape, (0,))
+    def across(each_row: Array, width: int = PAGE_SIZE) -> Array:
+        return lax.broadcast_in_dim(each_row, (BAND, width), (0,))
+
+    def masked(first: int) -> Array:
+        seen = iota((BAND, _STRIP), 1) < across(limit - first, _STRIP)
+        return jnp.where(seen, scores[:, first : first + _STRIP], -jnp.inf)
 
     rows = plgpu.broadcasted_iota(jnp.int32, (BAND,), 0, layout=WGMMA.reduce(1))
     limit = jnp.broadcast_to(visible[0], (BAND,))
     for i in range(1, len(visible)):
         limit = jnp.where(rows >= i * BAND // len(visible), visible[i], limit)
-    scores = jnp.where(iota(scores.shape, 1) < across(limit), scores * TO_EXPONENT, -jnp.inf)
-    peak = scores.max(1)
-    weights = jnp.exp2(scores - across(peak))
+    exponents = jnp.concatenate([masked(first) for first in range(0, PAGE_SIZE, _STRIP)], axis=1) * TO_EXPONENT
+    peak = exponents.max(1)
+    weights = jnp.exp2(exponents - across(peak))
     total = weights.sum(1)
     out = product_from_registers(weights.astype(values.dtype), values) * across(1 / total)
     return out.astype(values.dtype), peak + jnp.log2(total)

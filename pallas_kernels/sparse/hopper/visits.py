@@ -1,8 +1,8 @@
 """What XLA does before and after the prefill kernel.
 
-A visit is one token's query group attending to one of its blocks. Loading a page for each would move 64 KiB for the sake
-of 4 KiB of queries. So the visits are sorted by page, each leaves a partial result, and those are merged token by token.
-Tokens are taken a chunk at a time, which bounds the memory for partial results.
+A visit is one token's query group attending to one of its blocks. Loading a page for each would move 64 KiB for the
+sake of 4 KiB of queries. So the visits are sorted by page, each leaves a partial result, and those are merged token by
+token. Tokens are taken a chunk at a time, which bounds the memory for partial results.
 """
 
 import functools
