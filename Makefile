@@ -3,19 +3,27 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 
-.PHONY: demo test lint
+.PHONY: demo test lint gpu-check
 
 demo: $(VENV)/.demo
 	$(BIN)/minimax-jax demo $(ARGS)
 
 test: $(VENV)/.test
-	$(BIN)/python -m pytest --numprocesses auto --maxprocesses 4 --dist loadgroup -m "not (h100 or hub or live or slow)" $(ARGS)
+	$(BIN)/python -m pytest --numprocesses auto --maxprocesses 4 --dist loadgroup -m "not (h100 or hub or interpreted or live or slow)" $(ARGS)
 
 lint: $(VENV)/.lint
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+# A GPU machine may have no network, so a Python that already has the packages is used as it is.
+gpu-check:
+	@python="$(PYTHON)"; [ -n "$$python" ] || python=python3; \
+	if ! "$$python" -c "import flax, jax, jaxtyping, sys; sys.exit(jax.__version_info__ < (0, 11, 2))" 2>/dev/null; then \
+		$(MAKE) $(VENV)/.$(if $(shell command -v nvidia-smi),cuda,demo) || exit; python=$(BIN)/python; \
+	fi; \
+	"$$python" -m benchmarks.gpu_check $(ARGS)
 
 $(BIN)/pip:
 	python="$(PYTHON)"; [ -n "$$python" ] || python=$$(sh scripts/find-python 3.13 3.12 3.11) && "$$python" -m venv $(VENV)
@@ -25,7 +33,7 @@ $(VENV)/.demo: pyproject.toml constraints.txt | $(BIN)/pip
 	$(INSTALL) --editable .
 	@touch $@
 
-$(VENV)/.test $(VENV)/.lint: $(VENV)/.%: pyproject.toml constraints.txt | $(BIN)/pip
+$(VENV)/.test $(VENV)/.lint $(VENV)/.cuda: $(VENV)/.%: pyproject.toml constraints.txt | $(BIN)/pip
 	@echo "Installing into $(VENV), which takes a minute or two"
 	$(INSTALL) --editable ".[$*]"
 	@touch $@

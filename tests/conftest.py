@@ -1,8 +1,12 @@
 """Every test runs on eight CPU devices, set before JAX starts, and leaves the user's compilation cache alone."""
 
 import functools
+import io
+import logging
 import os
 import shutil
+import signal
+import sys
 import tempfile
 
 import pytest
@@ -37,3 +41,23 @@ def _release_programs():
 def checkpoint(tmp_path_factory):
     """The folder of one of `tiny.MODELS`, written once."""
     return functools.cache(lambda name: tiny.write_checkpoint(tmp_path_factory.mktemp(name), name))
+
+
+@pytest.fixture
+def command(monkeypatch, capsys):
+    """Run the command in this process, and return its exit status, stdout and stderr."""
+    from minimax_jax import cli
+
+    def run(*arguments, stdin=""):
+        monkeypatch.setattr(sys, "argv", ["minimax-jax", *map(str, arguments)])
+        monkeypatch.setattr(sys, "stdin", io.StringIO(stdin))
+        monkeypatch.setattr(sys, "excepthook", sys.excepthook)
+        monkeypatch.setattr(signal, "signal", lambda *_: None)
+        for package in cli.PACKAGES:
+            for name in ("handlers", "propagate", "level"):
+                monkeypatch.setattr(logging.getLogger(package), name, getattr(logging.getLogger(package), name))
+        with pytest.raises(SystemExit) as stopped:
+            cli.main()
+        return stopped.value.code, *capsys.readouterr()
+
+    return run

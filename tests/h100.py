@@ -12,11 +12,10 @@ def test_step_compiles():
 
 import dataclasses
 import importlib
-import importlib.util
 import json
+import math
 import os
 import re
-import shutil
 import subprocess
 import sys
 import tempfile
@@ -25,39 +24,14 @@ from unittest import mock
 
 import jax
 import pytest
-from jax.experimental import topologies
+
+from minimax_jax.planning import toolchain
+from minimax_jax.planning.gpus import GPUS, stand_ins
 
 REQUIRE = "MINIMAX_JAX_REQUIRE_H100_COMPILE"
-MEMORY_BYTES = 81_008 * 2**20
-SHARED_BYTES_PER_SM = 228 * 1024
+MEMORY_BYTES = GPUS["h100"].memory
+SHARED_BYTES_PER_SM = GPUS["h100"].shared_kibibytes * 1024
 SHARED_BYTES_RESERVED_PER_BLOCK = 1024
-
-# An H100 SXM5, as XLA's GpuTargetConfigProto.
-_TARGET = f"""
-platform_name: "CUDA"
-device_description_str: "NVIDIA H100 80GB HBM3"
-dnn_version_info {{ major: 9 minor: 10 }}
-gpu_device_info {{
-  cuda_compute_capability {{ major: 9 minor: 0 feature_extension: ACCELERATED_FEATURES }}
-  core_count: 132
-  fpus_per_core: 128
-  clock_rate_ghz: 1.98
-  device_memory_size: {MEMORY_BYTES}
-  memory_bandwidth: {3_350 * 10**9}
-  l2_cache_size: {50 * 2**20}
-  shared_memory_per_core: {SHARED_BYTES_PER_SM}
-  shared_memory_per_block: {48 * 1024}
-  shared_memory_per_block_optin: {SHARED_BYTES_PER_SM - SHARED_BYTES_RESERVED_PER_BLOCK}
-  registers_per_core_limit: {2**16}
-  registers_per_block_limit: {2**16}
-  threads_per_warp: 32
-  threads_per_block_limit: 1024
-  threads_per_core_limit: 2048
-  block_dim_limit_x: {2**31 - 1}
-  block_dim_limit_y: {2**16 - 1}
-  block_dim_limit_z: {2**16 - 1}
-}}
-"""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -78,7 +52,7 @@ class Report:
 
 def devices(topology: str = "1x1x1") -> list[jax.Device]:
     """Compile-only H100s. The topology is slices x hosts x GPUs per host, so "1x2x8" gives sixteen."""
-    return topologies.get_topology_desc(platform="cuda", target_config=_TARGET, topology=topology).devices
+    return stand_ins(GPUS["h100"], math.prod(map(int, topology.split("x"))))
 
 
 def build(jitted, *args, **kwargs) -> Report:
@@ -96,21 +70,27 @@ def build(jitted, *args, **kwargs) -> Report:
         return Report(compiled, [_assemble(ptx) for ptx in sorted(Path(dump).glob("*.ptx"))])
 
 
+def need_compiler() -> None:
+    """Skip the test if the compiler is not installed, or fail it if REQUIRE is 1."""
+    if missing := toolchain.missing():
+        (pytest.fail if os.environ.get(REQUIRE) == "1" else pytest.skip)(f"compiling for an H100 needs {missing}")
+
+
 def isolated(function, *args):
     """Call a module-level function in a new process, since a failed compiler check aborts Python.
 
-    Arguments and result travel as JSON. Skips the test if the compiler is not installed, or fails it if REQUIRE is 1.
+    Arguments and result travel as JSON.
     """
-    if missing := _missing():
-        (pytest.fail if os.environ.get(REQUIRE) == "1" else pytest.skip)(f"compiling for an H100 needs {missing}")
+    need_compiler()
     with tempfile.TemporaryDirectory() as folder:
         result = Path(folder, "result.json")
-        command = [sys.executable, "-m", __name__, function.__module__, function.__name__, json.dumps(args), result]
+        module = sys.modules[function.__module__].__spec__.name  # Its real name, even under `python -m`.
+        command = [sys.executable, "-m", __name__, module, function.__name__, json.dumps(args), result]
         environment = os.environ | {
             "JAX_PLATFORMS": "cpu",
             "XLA_FLAGS": "",  # The other tests turn optimisation down.
             "JAX_ENABLE_COMPILATION_CACHE": "false",
-            "PATH": os.pathsep.join([str(Path(_ptxas()).parent), os.environ.get("PATH", "")]),
+            "PATH": os.pathsep.join([str(Path(toolchain.find_ptxas()).parent), os.environ.get("PATH", "")]),
         }
         run = subprocess.run(command, cwd=Path(__file__).parents[1], env=environment, capture_output=True, text=True)
         if run.returncode:
@@ -118,27 +98,16 @@ def isolated(function, *args):
         return json.loads(result.read_text())
 
 
-def _missing() -> str | None:
-    if jax.__version_info__ < (0, 11, 2):
-        return "jax 0.11.2 or later"
-    if not any(importlib.util.find_spec(f"jax_cuda{version}_plugin") for version in (12, 13)):
-        return "JAX's CUDA plugin (jax-cuda13-plugin and jax-cuda13-pjrt)"
-    return None if _ptxas() else "ptxas (nvidia-cuda-nvcc)"
-
-
-def _ptxas() -> str | None:
-    """The ptxas of the nvidia-cuda-nvcc wheel, or else the one on PATH."""
-    wheels = importlib.util.find_spec("nvidia")
-    found = [
-        path
-        for root in (wheels.submodule_search_locations if wheels else ())
-        for path in Path(root).glob("*/bin/ptxas")
-    ]
-    return str(found[0]) if found else shutil.which("ptxas")
-
-
 def _assemble(ptx: Path) -> Kernel:
-    command = [_ptxas(), "--verbose", "--gpu-name", "sm_90a", ptx, "--output-file", ptx.with_suffix(".out")]
+    command = [
+        toolchain.find_ptxas(),
+        "--verbose",
+        "--gpu-name",
+        "sm_90a",
+        ptx,
+        "--output-file",
+        ptx.with_suffix(".out"),
+    ]
     log, source = subprocess.run(command, capture_output=True, text=True, check=True).stderr, ptx.read_text()
     passes = ptx.with_suffix(".mlir-passes.log").read_text()
     return Kernel(

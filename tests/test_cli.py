@@ -1,12 +1,7 @@
-import io
-import logging
-import signal
-import sys
 from pathlib import Path
 
 import pytest
 
-from minimax_jax import cli
 from tests.support import greedy, run_python, small_llm
 
 EXAMPLES = Path(__file__).parents[1] / "examples"
@@ -17,25 +12,6 @@ FLAGS += ["--max-num-batched-tokens", "64", "--temperature", "0", "--max-tokens"
 @pytest.fixture(scope="module")
 def llm(checkpoint):
     return small_llm(checkpoint("m2"))
-
-
-@pytest.fixture
-def command(monkeypatch, capsys):
-    """Run the command in this process, and return its exit status, stdout and stderr."""
-
-    def run(*arguments, stdin=""):
-        monkeypatch.setattr(sys, "argv", ["minimax-jax", *map(str, arguments)])
-        monkeypatch.setattr(sys, "stdin", io.StringIO(stdin))
-        monkeypatch.setattr(sys, "excepthook", sys.excepthook)
-        monkeypatch.setattr(signal, "signal", lambda *_: None)
-        for package in cli.PACKAGES:
-            for name in ("handlers", "propagate", "level"):
-                monkeypatch.setattr(logging.getLogger(package), name, getattr(logging.getLogger(package), name))
-        with pytest.raises(SystemExit) as stopped:
-            cli.main()
-        return stopped.value.code, *capsys.readouterr()
-
-    return run
 
 
 def reply(llm, *turns, system=None):

@@ -5,12 +5,12 @@ import os
 import re
 import secrets
 import socket
+import sys
 from multiprocessing.connection import Client, Connection, Listener
+from typing import Any
 
 import jax
-import numpy as np
-from jax._src import xla_bridge
-from jax.experimental import multihost_utils
+from jax._src import distributed, xla_bridge
 
 from minimax_jax.errors import InputError, check_integer
 from minimax_jax.hosts.group import ALONE, Cluster, Hosts
@@ -18,7 +18,7 @@ from minimax_jax.hosts.links import Links
 
 HEARTBEAT_SECONDS = 30
 """A host that loses power closes no connection. JAX ends the others when it has been silent this long."""
-_KEY_BYTES = 32
+_INVITATION = "minimax-jax/links"
 
 logger = logging.getLogger(__name__)
 
@@ -51,6 +51,9 @@ def join(coordinator: str | None, num_processes: int | None, process_id: int | N
     logger.info("Process %d is waiting for all %d to meet at %s", process_id, num_processes, coordinator)
     # This service would swallow SIGTERM.
     jax.config.update("jax_enable_preemption_service", False)
+    # Collectives are matched by a fingerprint of the program, which covers the call stacks that it was traced from.
+    # Those differ between leading and following, and the processes would wait for each other for ever.
+    jax.config.update("jax_traceback_in_locations_limit", 0)
     jax.distributed.initialize(
         coordinator,
         int(num_processes),
@@ -60,7 +63,10 @@ def join(coordinator: str | None, num_processes: int | None, process_id: int | N
         heartbeat_timeout_seconds=HEARTBEAT_SECONDS,
     )
     peers = {0: _connect(host, process_id)} if process_id else _accept(host, num_processes - 1)
-    return Cluster(Links(process_id, {peer: _without_delay(connection) for peer, connection in peers.items()}))
+    cluster = Cluster(Links(process_id, {peer: _without_delay(connection) for peer, connection in peers.items()}))
+    with cluster.together():
+        _try_a_collective()
+    return cluster
 
 
 def _parse(coordinator: str) -> tuple[str, int]:
@@ -82,22 +88,37 @@ def _check_can_listen(host: str, port: int) -> None:
 
 
 def _accept(host: str, count: int) -> dict[int, Connection]:
-    key = secrets.token_bytes(_KEY_BYTES)
-    with Listener((host, 0), backlog=count, authkey=key) as listener:
-        _share([int(listener.address[1]), *key], is_source=True)
+    key = secrets.token_hex()
+    with Listener((host, 0), backlog=count, authkey=key.encode()) as listener:
+        _store().key_value_set(_INVITATION, f"{listener.address[1]} {key}")
         connections = [listener.accept() for _ in range(count)]
     return {int(connection.recv_bytes()): connection for connection in connections}
 
 
 def _connect(host: str, process_id: int) -> Connection:
-    port, *key = _share([0] * (1 + _KEY_BYTES), is_source=False)
-    connection = Client((host, port), authkey=bytes(key))
+    port, key = _store().blocking_key_value_get(_INVITATION, 1000 * HEARTBEAT_SECONDS).split()
+    connection = Client((host, int(port)), authkey=key.encode())
     connection.send_bytes(str(process_id).encode())
     return connection
 
 
-def _share(numbers: list[int], is_source: bool) -> list[int]:
-    return multihost_utils.broadcast_one_to_all(np.array(numbers, np.int32), is_source).tolist()
+def _try_a_collective() -> None:
+    """A fault in the network shows now, before the weights load. Gloo greets on stdout, which is kept for results."""
+    mesh = jax.sharding.Mesh(jax.devices(), "all")
+    count = jax.shard_map(lambda x: jax.lax.psum(x, "all"), mesh=mesh, in_specs=jax.P("all"), out_specs=jax.P())
+    sys.stdout.flush()
+    stdout = os.dup(1)
+    os.dup2(2, 1)
+    try:
+        jax.jit(lambda: count(jax.numpy.arange(mesh.size)))().block_until_ready()
+    finally:
+        os.dup2(stdout, 1)
+        os.close(stdout)
+
+
+def _store() -> Any:
+    """The coordinator's table of keys and values."""
+    return distributed.global_state.client
 
 
 def _without_delay(connection: Connection) -> Connection:

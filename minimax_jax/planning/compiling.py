@@ -54,7 +54,8 @@ def compile_here(deployment: Deployment, step: str) -> CompiledStep:
     assert capacity is not None
     dispatch.skip_checks()
     size = deployment.model.mesh.size
-    mesh = make_mesh(deployment.config, size, options.expert_parallel_size, stand_ins(deployment.gpu, size))
+    devices = stand_ins(deployment.gpu, size, deployment.memory)
+    mesh = make_mesh(deployment.config, size, options.expert_parallel_size, devices)
     model = deployment.describe(mesh)
     choose_kernels(model, capacity.kv_dtype)
 

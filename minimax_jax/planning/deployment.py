@@ -38,6 +38,10 @@ class Deployment:
         """The bytes that the engine may take on each GPU."""
         return int(self.gpu.memory * self.limits.gpu_memory_utilization)
 
+    def __post_init__(self) -> None:
+        if self.limits.kv_cache_dtype == "fp8":
+            object.__setattr__(self, "limits", replace(self.limits, kv_cache_dtype=self.gpu.fp8))
+
     @functools.cached_property
     def model(self) -> MiniMax:
         size = self.options.tensor_parallel_size or 1

@@ -22,6 +22,7 @@ class GPU:
     multiprocessors: int
     shared_kibibytes: int
     """Shared memory in each multiprocessor, of which a block can have all but one."""
+    fp8: str = "fp8_e4m3fn"
 
     @property
     def memory(self) -> int:
@@ -41,7 +42,7 @@ GPUS = {
     "b200": GPU("NVIDIA B200", 178, 7700, (10, 0), 148, 228),
     "l40s": GPU("NVIDIA L40S", 44, 864, (8, 9), 142, 100),
     "rtx4090": GPU("NVIDIA GeForce RTX 4090", 23, 1008, (8, 9), 128, 100),
-    "mi300x": GPU("AMD Instinct MI300X", 191, 5300, None, 304, 64),
+    "mi300x": GPU("AMD Instinct MI300X", 191, 5300, None, 304, 64, fp8="fp8_e4m3fnuz"),
 }
 
 
@@ -50,11 +51,15 @@ def find_gpu(name: str) -> GPU:
     return GPUS[name.lower()]
 
 
-def stand_ins(gpu: GPU, count: int) -> list[jax.Device]:
-    """Devices that can be compiled for but not run on, spread evenly over as few hosts as can be."""
+def stand_ins(gpu: GPU, count: int, pool: int | None = None) -> list[jax.Device]:
+    """Devices that can be compiled for but not run on, spread evenly over as few hosts as can be.
+
+    XLA schedules for the size of JAX's `pool`. With no real device it assumes four fifths of the memory that it is told.
+    """
+    target = _target(gpu, gpu.memory if pool is None else pool * 5 // 4)
     per_host = count if count <= PER_HOST else math.gcd(count, PER_HOST)
     topology = f"1x{count // per_host}x{per_host}"
-    return topologies.get_topology_desc(platform="cuda", target_config=_target(gpu), topology=topology).devices
+    return topologies.get_topology_desc(platform="cuda", target_config=target, topology=topology).devices
 
 
 def check_compilable(gpu: GPU) -> tuple[int, int]:
@@ -63,7 +68,7 @@ def check_compilable(gpu: GPU) -> tuple[int, int]:
     return gpu.capability
 
 
-def _target(gpu: GPU) -> str:
+def _target(gpu: GPU, memory: int) -> str:
     """XLA's GpuTargetConfigProto. The clock and the L2 cache only steer its cost model, so an H100's serve for all."""
     major, minor = check_compilable(gpu)
     extension = "ACCELERATED_FEATURES" if major >= 9 else "NONE"
@@ -76,7 +81,7 @@ def _target(gpu: GPU) -> str:
           core_count: {gpu.multiprocessors}
           fpus_per_core: 128
           clock_rate_ghz: 1.98
-          device_memory_size: {gpu.memory}
+          device_memory_size: {memory}
           memory_bandwidth: {gpu.bandwidth}
           l2_cache_size: {50 * 2**20}
           shared_memory_per_core: {gpu.shared_kibibytes * 1024}

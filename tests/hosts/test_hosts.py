@@ -10,7 +10,7 @@ import jax
 import numpy as np
 import pytest
 
-from convert import convert
+from convert import convert_checkpoint
 from minimax_jax import LLM, InputError, SamplingParams
 from tests.hosts.worker import use
 from tests.support import small_llm
@@ -56,7 +56,7 @@ def finish(process):
 
 @pytest.mark.parametrize(("name", "orbax"), [("hybrid", False), ("m2-fp8", True), ("m3", False)])
 def test_two_processes_generate_what_one_device_does(checkpoint, start, coordinator, tmp_path, name, orbax):
-    folder = convert(checkpoint(name), tmp_path / "orbax") if orbax else checkpoint(name)
+    folder = convert_checkpoint(checkpoint(name), tmp_path / "orbax") if orbax else checkpoint(name)
     place = {"coordinator": coordinator, "num_processes": 2}
     processes = [start("script", folder, json.dumps(place | {"process_id": each})) for each in range(2)]
     alone = small_llm(folder)

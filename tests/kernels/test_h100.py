@@ -1,6 +1,7 @@
 """Every kernel compiles for an H100 at the released sizes and at their shards.
 
-`python -m tests.kernels.test_h100 OP [PART OF A CASE'S NAME]` prints what they use.
+`python -m tests.kernels.test_h100 OP [PART OF A CASE'S NAME]` prints what they use, and with no argument it prints
+the table in `docs/kernels.md`.
 """
 
 import dataclasses
@@ -9,9 +10,15 @@ import sys
 
 import jax
 import numpy as np
+import pytest
 
-from benchmarks.gpu_check.cases import cases
+from benchmarks.gpu_check.cases import OPS, cases
+from minimax_jax.cache import bytes_per_device
+from minimax_jax.planning import hlo
+from minimax_jax.planning.gpus import GPUS
 from tests import h100
+
+PEAK_FLOPS = 989e12
 
 
 def compile_cases(op, part=""):
@@ -27,12 +34,45 @@ def compile_cases(op, part=""):
         found[case.name] = {
             "kernels": [dataclasses.asdict(kernel) for kernel in report.kernels],
             "arguments": memory.argument_size_in_bytes,
+            "updated": 0 if case.in_place is None else bytes_per_device(shapes[case.in_place]),
+            "launches": hlo.kernel_launches(report.compiled.as_text()),
             "aliased": memory.alias_size_in_bytes,
             "temporaries": memory.temp_size_in_bytes,
         }
     return found
 
 
+@pytest.mark.h100
+@pytest.mark.parametrize("op", OPS)
+def test_every_size_compiles_with_wgmma_and_no_spill(op):
+    found = h100.isolated(compile_cases, op)
+    for case in cases(op, "released") + cases(op, "shards"):
+        result = found[case.name]
+        kernels = [h100.Kernel(**kernel) for kernel in result["kernels"]]
+        assert result["launches"], case.name
+        assert result["aliased"] == result["updated"], case.name
+        assert not any(kernel.spilled_bytes or kernel.serialised for kernel in kernels), (case.name, kernels)
+        # A kernel is listed under the first case that needs it.
+        if case.flops and len(kernels) == result["launches"]:
+            assert any(kernel.wgmma for kernel in kernels), (case.name, kernels)
+    assert any(kernel["wgmma"] for result in found.values() for kernel in result["kernels"])
+
+
+def print_table():
+    print("| Case | Kernels: registers, KiB of shared memory | MB moved | Floor, ms |\n|---|---|--:|--:|")
+    for op in OPS:
+        found = h100.isolated(compile_cases, op)
+        for case in cases(op, "released"):
+            kernels = "; ".join(
+                f"`{each['name']}` {each['registers']}, {each['shared_bytes'] / 1024:.0f}"
+                for each in found[case.name]["kernels"]
+            )
+            floor = max(case.bytes / GPUS["h100"].bandwidth, case.flops / PEAK_FLOPS / (2 if case.fp8 else 1))
+            print(f"| {case.name} | {kernels or 'as above'} | {case.bytes / 1e6:,.0f} | {1000 * floor:.3f} |")
+
+
 if __name__ == "__main__":
+    if not sys.argv[1:]:
+        sys.exit(print_table())
     for name, result in h100.isolated(compile_cases, *sys.argv[1:]).items():
         print(name, *result.pop("kernels"), result, sep="\n  ")

@@ -11,7 +11,8 @@ from typing import Literal
 from benchmarks.gpu_check.case import Case
 
 OPS = ("lightning", "attention", "sparse", "matmul")
+Sizes = Literal["tiny", "released", "shards"]
 
 
-def cases(op: str, sizes: Literal["tiny", "released", "shards"]) -> list[Case]:
+def cases(op: str, sizes: Sizes) -> list[Case]:
     return getattr(importlib.import_module(f"{__name__}.{op}"), sizes)()

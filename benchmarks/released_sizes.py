@@ -1,0 +1,94 @@
+"""Compile the engine's prefill and decode steps for the released models, at full depth, and check them against `plan`.
+
+It needs no GPU and no weights. `--fits` prints the table of which model fits which GPUs instead.
+"""
+
+import argparse
+import functools
+import sys
+from dataclasses import replace
+from pathlib import Path
+
+from convert.outline import open_outline
+from minimax_jax.planning.compiling import STEPS, CompiledStep, check_can_compile, compile_step
+from minimax_jax.planning.deployment import Deployment
+from minimax_jax.planning.plan import Plan, make_plan
+
+MODELS = {
+    "M1": ("MiniMax-M1-80k", None, [16]),
+    "M1, `--quantize fp8`": ("MiniMax-M1-80k", "fp8", [8]),
+    "M2": ("MiniMax-M2", None, [4, 8]),
+    "M3": ("MiniMax-M3", None, []),
+    "M3-MXFP8": ("MiniMax-M3-MXFP8", None, [8]),
+    "M3.1": ("MiniMax-M3.1-Flash", None, [8]),
+}
+"""Each one's repository, its quantisation, and the numbers of H100s to compile it for."""
+TABLE_GPUS = ("h100", "h200", "a100", "b200", "mi300x")
+
+
+def faults(step: CompiledStep, plan: Plan, layers: int) -> list[str]:
+    """What is wrong with a compiled step. Beyond the layers' collectives, the embedding and the logits have one each."""
+    checks = {
+        "does not fit": step.total_bytes <= plan.usable_bytes_per_device,
+        "is over 5% from the plan": abs(step.total_bytes / plan.total_bytes_per_device - 1) <= 0.05,
+        "has more temporaries than were set aside": step.temporary_bytes <= plan.activation_bytes_per_device,
+        "has 1 GiB of temporaries": step.step == "prefill" or step.temporary_bytes < 2**30,
+        "does not update its caches in place": step.in_place_bytes
+        >= plan.kv_bytes_per_device + plan.state_bytes_per_device,
+        f"copies {step.copies[:3]}": not step.copies,
+        "has over three collectives a layer": sum(step.collectives.values()) <= 3 * layers + 2,
+    }
+    return [fault for fault, passed in checks.items() if not passed]
+
+
+def compile_all(deployments: dict[str, Deployment]) -> bool:
+    print("| Model | H100s | Step | GiB a GPU | Of the plan | Temporaries, GiB | Launches | Collectives | Seconds |")
+    print("|---|--:|---|--:|--:|--:|--:|--:|--:|")
+    problems = []
+    for name, each in deployments.items():
+        check_can_compile(each)
+        for count in MODELS[name][2]:
+            plan = make_plan(deployment := each.on(count))
+            for step in map(functools.partial(compile_step, deployment), STEPS):
+                print(
+                    f"| {name} | {count} | {step.step} | {step.total_bytes / 2**30:.1f} "
+                    f"| {step.total_bytes / plan.total_bytes_per_device:.1%} | {step.temporary_bytes / 2**30:.2f} "
+                    f"| {step.kernel_launches} | {sum(step.collectives.values())} | {step.seconds:.0f} |",
+                    flush=True,
+                )
+                found = faults(step, plan, deployment.config.num_layers)
+                problems += [f"{name} on {count}: the {step.step} step {fault}" for fault in found]
+    print(*problems, sep="\n", file=sys.stderr)
+    return not problems
+
+
+def print_fits(deployments: dict[str, Deployment]) -> None:
+    print("| Model |", " | ".join(TABLE_GPUS), "|\n|---|" + "---|" * len(TABLE_GPUS))
+    for name, each in deployments.items():
+        plans = [make_plan(replace(each, gpu_name=gpu).on_fewest()) for gpu in TABLE_GPUS]
+        cells = (f"{plan.tensor_parallel_size} ({plan.kv_tokens // 1000:,}K)" for plan in plans)
+        print(f"| {name} |", " | ".join(cells), "|", flush=True)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(prog="python -m benchmarks.released_sizes", description=__doc__)
+    parser.add_argument("models", nargs="*", help=f"default: all of {', '.join(MODELS)}")
+    parser.add_argument("--configs", type=Path, metavar="DIR", help="read DIR/MiniMax-M2.json and so on, not the Hub")
+    parser.add_argument("--fits", action="store_true")
+    arguments, deployments = parser.parse_args(), {}
+    for name in arguments.models or MODELS:
+        if name not in MODELS:
+            parser.error(f"there is no model {name!r}")
+        repository, quantize, _ = MODELS[name]
+        outline = open_outline(
+            arguments.configs / f"{repository}.json" if arguments.configs else f"MiniMaxAI/{repository}"
+        )
+        deployments[name] = Deployment(config=outline.config, tensors=outline.tensors, quantize=quantize)
+    if arguments.fits:
+        print_fits(deployments)
+    elif not compile_all(deployments):
+        sys.exit(1)
+
+
+if __name__ == "__main__":
+    main()

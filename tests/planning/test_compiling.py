@@ -1,0 +1,88 @@
+"""The engine's steps, compiled for GPUs that are not here."""
+
+import json
+import re
+
+import jax
+import jax.numpy as jnp
+import pytest
+
+from benchmarks.released_sizes import faults
+from minimax_jax.engine.buckets import Bucket
+from minimax_jax.engine.packing import pack
+from minimax_jax.engine.programs import Programs
+from minimax_jax.planning import hlo
+from minimax_jax.planning.compiling import compile_step
+from minimax_jax.planning.plan import make_plan
+from minimax_jax.sharding import make_mesh
+from pallas_kernels import dispatch
+from tests import h100, tiny
+from tests.planning.released import M1, M2, deploy, m3
+
+
+@pytest.fixture
+def _compiler(monkeypatch):
+    h100.need_compiler()
+    monkeypatch.delenv("XLA_FLAGS")  # The other tests turn optimisation down.
+
+
+@pytest.mark.h100
+@pytest.mark.usefixtures("_compiler")
+@pytest.mark.parametrize(
+    ("config", "count", "quantize", "collectives"),
+    [(M1, 8, "fp8", 70 * 3 + 10 * 2), (M2, 4, None, 62 * 3), (m3(), 8, None, 60 * 2)],
+    ids=["M1", "M2", "M3"],
+)
+def test_a_decode_step_at_full_depth_is_as_planned(config, count, quantize, collectives, record_property):
+    deployment = deploy(config, count, quantize=quantize)
+    step, layers = compile_step(deployment, "decode"), deployment.config.num_layers
+    record_property("compiled", step)
+    assert faults(step, make_plan(deployment), layers) == []
+    assert sum(step.collectives.values()) == collectives + 2
+    assert step.kernel_launches >= 3 * layers
+
+
+@pytest.mark.h100
+@pytest.mark.usefixtures("_compiler")
+def test_an_rtx_4090_takes_the_xla_path(command, tmp_path):
+    config = tiny.make_config("head128", hidden_size=512, intermediate_size=256, max_position_embeddings=8192)
+    (path := tmp_path / "config.json").write_text(json.dumps(config))
+    code, out, _ = command("plan", path, "--gpu", "rtx4090", "--compile", "--json", "--kv-cache-dtype", "fp8")
+    assert code == 0
+    found = json.loads(out)
+    assert [step["step"] for step in found["compiled"]] == ["prefill", "decode"]
+    for step in found["compiled"]:
+        assert step["kernel_launches"] == 0
+        assert step["in_place_bytes"] == found["kv_bytes_per_device"] + found["state_bytes_per_device"]
+
+
+@pytest.mark.parametrize("name", ["hybrid", "m3-mxfp8"])
+def test_the_steps_lower_for_rocm_with_an_e4m3fnuz_cache(name, monkeypatch):
+    monkeypatch.setattr(jax.Device, "device_kind", "AMD Instinct MI300X")
+    assert dispatch.target_kind() == "AMD Instinct MI300X"
+    deployment = deploy(tiny.MODELS[name], 1, "mi300x", kv_cache_dtype="fp8", max_model_len=256)
+    programs = Programs(deployment.describe(make_mesh(deployment.config, 1)), deployment.capacity)
+    for bucket in (Bucket(32, 2, decode=False), Bucket(2, 2, decode=True)):
+        traced = programs.step.trace(programs.weights, programs.state, pack([], bucket, 2), decode=bucket.decode)
+        text = traced.lower(lowering_platforms=("rocm",)).as_text()
+        assert "f8E4M3FNUZ" in text
+        assert not re.search("mosaic|callback", text)
+
+
+def copies_found():
+    everywhere = jax.NamedSharding(jax.sharding.Mesh(h100.devices(), "gpu"), jax.P())
+    array = jax.ShapeDtypeStruct((512, 512), jnp.bfloat16, sharding=everywhere)
+    functions = {
+        "product": lambda held, x: (x @ held, None),
+        "update": lambda held, x: (None, held.at[3].set(x[0])),
+        "widened": lambda held, x: (held.astype(jnp.float32), None),
+        "transposed after an update": lambda held, x: (jax.lax.optimization_barrier(held.at[3].set(x[0])).T, None),
+    }
+    programs = {name: h100.build(jax.jit(f, donate_argnums=0), array, array) for name, f in functions.items()}
+    programs["not donated"] = h100.build(jax.jit(functions["update"]), array, array)
+    return [name for name, report in programs.items() if hlo.copies(report.compiled.as_text(), ("held",))]
+
+
+@pytest.mark.h100
+def test_copies_are_told_from_reads_and_updates():
+    assert h100.isolated(copies_found) == ["widened", "transposed after an update", "not donated"]

@@ -1,0 +1,103 @@
+import json
+
+import jax
+import pytest
+
+from minimax_jax.planning import toolchain
+from minimax_jax.planning.plan import make_plan
+from tests import tiny
+from tests.planning.released import M1, M2, deploy, m3
+from tests.shared import shared
+from tests.support import small_llm
+
+
+@pytest.fixture
+def plan(command, tmp_path):
+    def plan(config, *flags):
+        (path := tmp_path / "config.json").write_text(json.dumps(config))
+        return command("plan", path, *flags)
+
+    return plan
+
+
+@pytest.mark.parametrize(
+    ("name", "parameters", "gpus"), [("MiniMax-M1-80k", 456_089_655_296, 16), ("MiniMax-M2", 228_689_764_864, 4)]
+)
+def test_released_configs_have_their_published_parameters(command, name, parameters, gpus):
+    code, out, _ = command("plan", shared(f"configs/{name}.json"), "--json")
+    found = json.loads(out)
+    assert (code, found["parameters"], found["fits"], found["tensor_parallel_size"]) == (0, parameters, True, gpus)
+
+
+def test_the_figures_for_m2_are_those_worked_by_hand():
+    found = make_plan(deploy(M2, 8, kv_cache_dtype="fp8"))
+    experts, attention, vocabulary = 62 * 256 * 3 * 1536 * 3072, 62 * 3072 * 128 * 2 * (48 + 8), 2 * 200064 * 3072
+    routers = 62 * 4 * 256 * 3072
+    assert found.parameters == 228_689_764_864
+    assert found.weight_bytes_per_device == pytest.approx(
+        (experts + attention + 2 * vocabulary) / 8 + routers, rel=1e-3
+    )
+    assert found.kv_bytes_per_token == 62 * 2 * (128 + 4)
+    assert 0 <= found.usable_bytes_per_device - found.total_bytes_per_device < 128 * found.kv_bytes_per_token
+
+    short, long, _ = found.decode_floors
+    assert short.bytes_per_device == pytest.approx((experts / 32 + attention + vocabulary) / 8 + routers, rel=0.01)
+    assert long.bytes_per_device - short.bytes_per_device == (196608 - 128) * found.kv_bytes_per_token
+    assert long.milliseconds == pytest.approx(long.bytes_per_device / 3.35e9, abs=1e-3)
+
+
+def test_a_sparse_layer_reads_every_index_key_and_only_the_chosen_blocks():
+    short, long, _ = make_plan(deploy(m3(schedule=[1, 1]), 8)).decode_floors
+    index_keys, blocks = (long.context - 128) * 128 * 2, (2048 - 128) * 2 * 128 * 2
+    assert long.bytes_per_device - short.bytes_per_device == 2 * (index_keys + blocks)
+
+
+@pytest.mark.parametrize(("name", "devices"), [("hybrid", 2), ("m2-fp8", 4), ("m3-nvfp4", 1)])
+def test_an_engine_holds_what_was_planned(command, checkpoint, name, devices):
+    options = {"dtype": "bfloat16", "tensor_parallel_size": devices, "max_num_seqs": 4, "max_model_len": 512}
+    flags = [part for key, value in options.items() for part in ("--" + key.replace("_", "-"), value)]
+    found = json.loads(command("plan", checkpoint(name), "--json", *flags)[1])
+    runner = small_llm(checkpoint(name), **options)._engine.runner
+
+    def held(tree):
+        return sum(array.addressable_shards[0].data.nbytes for array in jax.tree.leaves(tree))
+
+    assert found["weight_bytes_per_device"] == held(runner.programs.weights)
+    assert found["kv_bytes_per_device"] + found["state_bytes_per_device"] == held(runner.state)
+
+
+def test_what_does_not_fit_is_told_what_would(plan):
+    code, out, _ = plan(M1, "--tensor-parallel-size", 8)
+    assert code == 0
+    assert "does not fit on 8 x h100" in out
+    suggested = [line.split()[:2] for line in out.split("would fit\n")[1].splitlines()]
+    assert suggested[:3] == [["--tensor-parallel-size", "16"], ["--quantize", "fp8"], ["--gpu", "h200"]]
+    for flags in suggested[:3]:
+        assert json.loads(plan(M1, "--tensor-parallel-size", 8, *flags, "--json")[1])["fits"]
+
+
+def test_a_context_that_does_not_fit_is_told_what_would():
+    found = make_plan(deploy(m3(), 8, max_model_len=600_000))
+    offers = {each.flags: each.max_model_len for each in found.alternatives}
+    longest = make_plan(deploy(m3(), 8)).max_model_len
+    assert not found.fits
+    assert offers[f"--max-model-len {longest}"] == longest < 600_000 == offers["--kv-cache-dtype fp8"]
+
+
+@pytest.mark.parametrize(
+    ("config", "flags", "message"),
+    [
+        (tiny.MODELS["m2"], ["--gpu", "h1000"], "gpu must be one of h100, h200"),
+        (tiny.MODELS["m2"], ["--tensor-parallel-size", 3], "tensor_parallel_size can be 1, 2, 4, 8"),
+        (tiny.MODELS["m2"], ["--quantize", "int4"], "quantize must be one of fp8"),
+        (tiny.MODELS["m2"], ["--gpu", "mi300x", "--compile"], "Only NVIDIA's GPUs"),
+        (tiny.MODELS["m2"], ["--gpu", "a100", "--kernels", "pallas"], "kernels='pallas' cannot run"),
+        (tiny.MODELS["m2"], ["--compile"], "needs"),
+        (tiny.MODELS["m2-fp8"], ["--quantize", "fp8"], "already quantised"),
+    ],
+)
+def test_mistakes_are_named(plan, monkeypatch, config, flags, message):
+    monkeypatch.setattr(toolchain, "find_ptxas", lambda: None)
+    code, out, _ = plan(config, *flags)
+    assert message in code
+    assert not out
