@@ -20,12 +20,13 @@ from minimax_jax import LLM, SamplingParams
 
 LENGTHS = (10_000, 30_000, 100_000, 300_000, 1_000_000)
 CHUNK = 2048
+VOCABULARY = 1024
 CONFIG = {
     "architectures": ["MiniMaxM1ForCausalLM"],
     "model_type": "minimax_m1",
     "num_hidden_layers": 2,
     "attn_type_list": [0, 0],
-    "vocab_size": 1024,
+    "vocab_size": VOCABULARY,
     "hidden_size": 128,
     "num_attention_heads": 2,
     "num_key_value_heads": 2,
@@ -57,7 +58,7 @@ def open_llm(longest: int) -> LLM:
 
 def prefill_seconds(llm: LLM, length: int) -> float:
     """The whole request, from checking the prompt to the first new token. Logits that are not finite would raise."""
-    prompt = np.random.default_rng(length).integers(CONFIG["vocab_size"], size=length, dtype=np.int32)
+    prompt = np.random.default_rng(length).integers(VOCABULARY, size=length, dtype=np.int32)
     start = time.perf_counter()
     llm.generate({"prompt_token_ids": prompt}, SamplingParams(temperature=0, max_tokens=1))
     return time.perf_counter() - start
