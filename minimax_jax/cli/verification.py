@@ -60,7 +60,8 @@ def verify(
     if plot is not None:
         save_plot(report, plot)
     if report.failures:
-        sys.exit(f"Failed: {', '.join(report.failures)}")
+        print(f"Failed: {', '.join(report.failures)}", file=sys.stderr)
+        raise typer.Exit(1)
 
 
 def _show(report: Report) -> None:

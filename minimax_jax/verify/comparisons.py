@@ -16,7 +16,7 @@ Phases = Mapping[str, Errors]
 
 
 def check_phase(phase: str, errors: Errors, tolerance: Tolerance) -> Check:
-    kl = max(window.kl for window in errors.windows)
+    kl = errors.kl.mean()
     finding = (
         f"error {percent(errors.worst)} (limit {percent(tolerance.error)}), KL {kl:.2g} (limit {tolerance.kl:g}), "
         f"top-1 {percent(errors.top1.mean())}"

@@ -11,7 +11,7 @@ class Tolerance:
     error: float
     """For the median relative error of a window's logits, and of each layer's output."""
     kl: float
-    """For a window's mean KL divergence, which notices damage to fewer than half of the tokens."""
+    """For the mean KL divergence, which notices damage to fewer than half of the tokens."""
     routing: float
     """For the share of expert choices that differ. Scores near a tie flip under any rounding."""
 

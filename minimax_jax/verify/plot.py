@@ -39,7 +39,7 @@ def save_plot(report: Report, path: Path) -> None:
         axes.axhline(limit, color="grey", linestyle=":", label="limit")
     style(error, "Median relative error of the logits", "position")
     style(kl, "Median KL divergence", "position")
-    style(layers, "Median relative error of each layer's output", "layer")
+    style(layers, "Median relative error by layer", "layer")
     layers.xaxis.get_major_locator().set_params(integer=True)
     error.legend(frameon=False)
     figure.suptitle(report.heading, fontsize="medium", parse_math=False)

@@ -104,7 +104,7 @@ def _write_and_read(model: MiniMax, mixer: Mixer, like: KVPages, x: Array) -> tu
         out = paged_decode(q, cache, pages[:, None], zeros + 1, kernels=model.kernels)
     keys, _ = read_blocks(cache, (pages,), zeros[0], jnp.float32)
     written = {"a key": cache.keys[:, :, 0], "a value": cache.values[:, :, 0]}
-    read = {"attention": out.reshape(tokens, kv_heads, -1, dim)[:, :, 0], "the key lookup": keys[:, :, 0, 0]}
+    read = {"attention": out.reshape(tokens, kv_heads, -1, dim)[:, :, 0], "a key lookup": keys[:, :, 0, 0]}
     return written, read
 
 

@@ -1,6 +1,7 @@
 """The checks that what must be float32 really is. They judge values against float64, since a dtype can be cast back."""
 
 from collections.abc import Mapping
+from typing import Any
 
 import jax
 import numpy as np
@@ -12,7 +13,7 @@ from minimax_jax.verify import limits
 from minimax_jax.verify.metrics import narrow_share, percent
 from minimax_jax.verify.report import Check
 from minimax_jax.verify.slopes import count_frozen, exact_slopes
-from minimax_jax.verify.subject import Subject
+from minimax_jax.verify.subject import Subject, read_whole
 from minimax_jax.verify.trace import Feeder, Trace
 
 _NO_LIGHTNING = "no lightning layers"
@@ -60,15 +61,11 @@ def _measure_decay(feeder: Feeder, layers: list[int], decode: bool) -> Float64[n
 
     from_zeros, found = states_of(step(allocate(feeder.described)), feeder.slot), []
     for layer in layers:
-        caches, pool = list(allocate(feeder.described)), feeder.described[layer]
+        caches: list[Any] = list(allocate(feeder.described))
+        pool = caches[layer]
         # Large enough to drown the rounding of one token's update, and small enough for float16.
         planted = np.random.RandomState(layer).uniform(256, 512, from_zeros[layer].shape).astype(np.float32)
-        caches[layer] = jax.tree.map(
-            lambda pool, planted=planted: jax.device_put(
-                np.broadcast_to(planted, pool.shape).astype(pool.dtype), pool.sharding
-            ),
-            pool,
-        )
+        caches[layer] = jax.device_put(np.broadcast_to(planted, pool.shape).astype(pool.dtype), pool.sharding)
         left = np.asarray(step(tuple(caches))[layer], np.float64)[feeder.slot] - from_zeros[layer]
         ratios = (left / planted).reshape(len(planted), -1)
         found.append((ratios.mean(axis=1), ratios.std(axis=1) / np.sqrt(ratios.shape[1])))
@@ -109,8 +106,12 @@ def check_router(runs: Mapping[str, Trace], subject: Subject) -> Check:
     errors = {}
     for index, layer in enumerate(each for each in range(len(subject.mixers)) if each not in config.dense_layers):
         name = f"layers.{layer}.block_sparse_moe"
-        weight = subject.stored(f"{name}.gate.weight").astype(np.float64)
-        bias = subject.stored(f"{name}.e_score_correction_bias").astype(np.float64) if config.router_bias else 0.0
+        weight = read_whole(subject.source, f"{name}.gate.weight").astype(np.float64)
+        bias = (
+            read_whole(subject.source, f"{name}.e_score_correction_bias").astype(np.float64)
+            if config.router_bias
+            else 0.0
+        )
         # Whatever made an input infinite is not this router's doing.
         finite = np.isfinite(inputs[:, index]).all(axis=-1)
         logits = inputs[finite, index].astype(np.float64) @ weight.T

@@ -6,7 +6,6 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Self, cast
 
-import jax
 import numpy as np
 from flax import nnx
 
@@ -20,7 +19,7 @@ from minimax_jax.loading import LoadOptions, choose_kernels, describe_model, ope
 from minimax_jax.model.stack import MiniMax
 from minimax_jax.model.weights import named_weights
 from minimax_jax.runtime import format_bytes, request_memory_pool
-from minimax_jax.sharding import make_mesh, ways
+from minimax_jax.sharding import make_mesh, sharding, ways
 
 
 @dataclass(frozen=True)
@@ -84,11 +83,6 @@ class Subject:
         fill_model(model, cast(Source, _Part(self.source, named_weights(model))), tokenizer=None)
         return model, capacity
 
-    def stored(self, name: str) -> np.ndarray:
-        """One tensor as the files hold it, which no cast of the model can have touched."""
-        host = jax.sharding.SingleDeviceSharding(jax.local_devices()[0])
-        return np.asarray(self.source.read({name: host})[name])
-
     def _cut(self, model: MiniMax) -> MiniMax:
         if self._layers and self._layers > model.config.num_layers:
             raise InputError(f"--layers is {self._layers}, but the model has only {model.config.num_layers}.")
@@ -114,6 +108,11 @@ class Subject:
         if memory is None and (weights := bytes_per_device(model) * model.mesh.size) > host:
             raise DoesNotFit(f"The weights take {format_bytes(weights)}, and this host has {format_bytes(host)}.")
         return fit(model, limits, memory)
+
+
+def read_whole(source: Source, name: str) -> np.ndarray:
+    """One tensor as the files hold it, which no cast of the model can have touched."""
+    return np.asarray(source.read({name: sharding(make_mesh(source.config, 1, 1))})[name])
 
 
 class _Part:

@@ -9,7 +9,6 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-import jax
 import numpy as np
 import safetensors
 import torch
@@ -23,6 +22,7 @@ from convert.names import is_stacked, released_names
 from convert.shards import read_weight_map
 from convert.stored import is_orbax
 from minimax_jax.verify.slopes import exact_slopes
+from minimax_jax.verify.subject import read_whole
 from minimax_jax.verify.trace import Positions, Trace
 
 # It would report the decay buffers as missing on every load. `_build` checks the report itself.
@@ -99,9 +99,8 @@ def _read_safetensors(folder: Path, wanted: Callable[[str], bool]) -> Weights:
 
 def _read_orbax(folder: Path, wanted: Callable[[str], bool]) -> Weights:
     weights, checkpoint = {}, open_checkpoint(folder)
-    device = jax.sharding.SingleDeviceSharding(jax.local_devices()[0])
     for name in filter(wanted, checkpoint.tensors):
-        values = torch.from_numpy(np.asarray(checkpoint.read({name: device})[name]).astype(np.float32))
+        values = torch.from_numpy(read_whole(checkpoint, name).astype(np.float32))
         weights |= dict(
             zip(released_names(checkpoint.config, name), values if is_stacked(name) else [values], strict=True)
         )

@@ -1,0 +1,1 @@
+"""The precision study of `docs/precision.md`."""
