@@ -63,7 +63,8 @@ class Tiles:
             return math.ceil(features / (CONSUMERS * slabs * SLAB))
 
         # Two slabs halve the traffic in x, and one makes twice the items.
-        slabs = 2 if matrices == 1 and not small and busy * items(2) >= self.multiprocessors else 1
+        pairs = matrices == 1 and not small and features % (CONSUMERS * 2 * SLAB) == 0
+        slabs = 2 if pairs and busy * items(2) >= self.multiprocessors else 1
         # Partial sums cost most in large tiles, and before an activation, which they push out of the kernel.
         splits = self._splits(busy * items(slabs), columns, depth, slack=1.2 if small and matrices == 1 else 1.5)
 

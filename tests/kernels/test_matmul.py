@@ -186,7 +186,7 @@ def test_a_narrow_dense_mlp_that_is_split_along_its_columns(fp8_activations, ker
 
 
 @both
-@pytest.mark.parametrize(("name", "tokens", "rows"), [("MXFP8", 1, 64), ("NVFP4", 131, 320)])
+@pytest.mark.parametrize(("name", "tokens", "rows"), [("MXFP8", 1, 64), ("NVFP4", 259, 256)])
 def test_a_quantised_projection(name, tokens, rows, kernels):
     x, weight = draw(tokens, 512), one(stacks(name, 512, rows, 1).up)
     assert error(run(linear, kernels, x, weight, launches=1), np.float64(x) @ exact(weight).T) < BOUND
