@@ -59,11 +59,12 @@ def relative_errors(actual, expected):
 
 
 SELECTIONS = {
-    # Three heads do not divide a tile. One row crosses the budget, and one has two tiles and crosses into a new block.
+    # Three heads do not divide a tile. One row crosses the budget. One has two tiles, crosses into a new block, and is
+    # long enough that each stretch has more pages than places to keep them.
     "prefill": (
         (72, 3, BF16),
-        np.array([[1, 4, 4, 20, 70], [2, 0, 13, 47, 1], [0, 0, 634, 1900, 127]]),
-        {"top_blocks": 5, "init_blocks": 1, "local_blocks": 2},
+        np.array([[1, 4, 4, 20, 70], [2, 0, 13, 47, 1], [0, 0, 1018, 6380, 127]]),
+        {"top_blocks": 8, "init_blocks": 1, "local_blocks": 2},
     ),
     # The last row has more slots than one list holds.
     "decode": ((7, 2, F16), decoding([0, 1, 128, 129, 2048, 2049, 70 * 128 + 5]), {"top_blocks": 16}),
