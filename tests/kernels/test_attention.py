@@ -102,7 +102,8 @@ PACKED = [(1, 1, 0), (3, 0, 0), (3, 70, 127), (75, 150, 300), (390, 5, 0)]
 )
 def test_decode_around_page_edges(kernels, retile, group, kv_heads, dtype, stored, tiles):
     retile(**tiles)
-    problem = Problem.decoding(EDGES, group=group, kv_heads=kv_heads, dtype=dtype, stored=stored)
+    # Sharp scores give the splits unlike denominators, without which a wrong merge is nearly right.
+    problem = Problem.decoding(EDGES, group=group, kv_heads=kv_heads, dtype=dtype, stored=stored, sharpness=2)
     assert problem.error(problem.decode(kernels)) < BOUND
 
 
