@@ -16,6 +16,7 @@ nothing is out of range.
 
 import functools
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -48,14 +49,15 @@ def grouped_matmul(tiling: Tiling, activation: SwiGLU | None) -> Callable[[Opera
     def launch(operands: Operands, *, interpret: plgpu.InterpretGPUParams | None) -> Sequence[Array]:
         # Before jax 0.12 the interpreter cannot take wgmma's left operand from registers.
         detour = interpret is not None and jax.__version_info__ < (0, 12)
+        scratch: dict[str, Any] = {
+            "ring": Ring.allocate(operands, tiling),
+            "outlet": Outlet.allocate(tiling.tokens, operands.x.dtype) if activation else None,
+            "detour": plgpu.SMEM((CONSUMERS, SLAB, CHUNK), operands.x.dtype) if detour else None,
+        }
         return plgpu.kernel(
             functools.partial(_body, tiling, activation),
             out_type=_results(operands, tiling, activation),
-            scratch_types={
-                "ring": Ring.allocate(operands, tiling),
-                "outlet": Outlet.allocate(tiling.tokens, operands.x.dtype) if activation else None,
-                "detour": plgpu.SMEM((CONSUMERS, SLAB, CHUNK), operands.x.dtype) if detour else None,
-            },
+            scratch_types=scratch,
             grid=(tiling.blocks,),
             grid_names=("block",),
             num_threads=CONSUMERS + 1,

@@ -28,7 +28,8 @@ def load_scales(
     def load(index: Int32[Array, ""]) -> Float32[Array, "*slab"]:
         if rows > 1:
             return weight.scales[expert, lax.div(row, rows), index]
-        scales = plgpu.load(weight.scales.at[expert, pl.ds(row, SLAB), index], layout=WGMMA.reduce(1), optimized=False)
+        stored: Ref = weight.scales.at[expert, pl.ds(row, SLAB), index]
+        scales = plgpu.load(stored, layout=WGMMA.reduce(1), optimized=False)
         if scales.dtype == jnp.uint8:
             return lax.bitcast_convert_type(scales.astype(jnp.uint32) << 23, jnp.float32)
         return scales.astype(jnp.float32)
