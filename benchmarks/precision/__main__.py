@@ -18,7 +18,7 @@ from minimax_jax.verify.plot import style
 from minimax_jax.verify.trace import Trace
 from tests import tiny
 
-LONG, UPSTREAM, RULES = 32_000, 3_000, 8_000
+LONG, SHORT = 32_000, 3_000
 SPAN = 100
 """The error at a token is the median over this many tokens, ending with it."""
 
@@ -33,7 +33,7 @@ def drift(scratch: Path, images: Path) -> None:
         "minimax-jax, bfloat16": relative_error(runs.decode(folder, tokens, "bfloat16").logits, exact),
         "minimax-jax, float16": relative_error(runs.decode(folder, tokens, "float16").logits, exact),
     }
-    marks = (200, UPSTREAM, LONG)
+    marks = (200, SHORT, LONG)
     rows = [
         (name, *(percent(at(errors, mark)) for mark in marks), f"{at(errors, LONG) / at(errors, 200):.2f}")
         for name, errors in curves.items()
@@ -45,7 +45,7 @@ def drift(scratch: Path, images: Path) -> None:
 def upstream(scratch: Path, images: Path) -> None:
     from benchmarks.precision import runs
 
-    tokens, rows = runs.random_tokens(UPSTREAM), []
+    tokens, rows = runs.random_tokens(SHORT), []
     for stored in ("bfloat16", "float32"):
         folder = runs.write_hybrid(scratch / stored, stored)
         exact = runs.exact(folder, tokens).hidden
@@ -54,14 +54,14 @@ def upstream(scratch: Path, images: Path) -> None:
             runs.decode_in_transformers(folder, tokens),
             runs.decode_in_transformers(folder, tokens, "float32"),
         )
-        rows.append((stored, *(percent(at(relative_error(run.hidden, exact), UPSTREAM)) for run in decoded)))
+        rows.append((stored, *(percent(at(relative_error(run.hidden, exact), SHORT)) for run in decoded)))
     table(("Weights stored in", "minimax-jax, bfloat16", "transformers, bfloat16", "transformers, float32"), rows)
 
 
 def rules(scratch: Path, images: Path) -> None:
     from benchmarks.precision import runs
 
-    hybrid, tokens = runs.write_hybrid(scratch / "hybrid", "bfloat16"), runs.random_tokens(RULES)
+    hybrid, tokens = runs.write_hybrid(scratch / "hybrid", "bfloat16"), runs.random_tokens(SHORT)
     exact = runs.exact(hybrid, tokens)
     found = {"every rule kept": _errors(runs.decode(hybrid, tokens), exact)}
     for name, fault in [
@@ -75,7 +75,7 @@ def rules(scratch: Path, images: Path) -> None:
     draw(curves, "Logit error of bfloat16 decoding with one rule broken", images / "rules.png")
     _summarise("Hybrid", found)
 
-    m2, tokens = tiny.write_checkpoint(scratch / "m2", "m2"), tokens[:UPSTREAM]
+    m2 = tiny.write_checkpoint(scratch / "m2", "m2")
     exact = runs.exact(m2, tokens)
     found = {"every rule kept": _errors(runs.decode(m2, tokens), exact)}
     with faults.bfloat16_router():
