@@ -27,7 +27,7 @@ TABLE_GPUS = ("h100", "h200", "a100", "b200", "mi300x")
 
 
 def faults(step: CompiledStep, plan: Plan, layers: int) -> list[str]:
-    """What is wrong with a compiled step. Beyond the layers' collectives, the embedding and the logits have one each."""
+    """What is wrong with a compiled step. The embedding and the logits have a collective each."""
     checks = {
         "does not fit": step.total_bytes <= plan.usable_bytes_per_device,
         "is over 5% from the plan": abs(step.total_bytes / plan.total_bytes_per_device - 1) <= 0.05,

@@ -16,7 +16,7 @@ from minimax_jax.engine.sizing import Limits, fit, log_capacity, usable_memory
 from minimax_jax.engine.stream import TextStream
 from minimax_jax.errors import InputError, check_integer
 from minimax_jax.filling import fill_model
-from minimax_jax.hosts import ALONE, join
+from minimax_jax.hosts import join
 from minimax_jax.loading import LoadFormat, LoadOptions, choose_kernels, find_tokenizer, open_model
 from minimax_jax.model.stack import MiniMax
 from minimax_jax.outputs import RequestOutput
@@ -92,10 +92,7 @@ class LLM:
             check_integer("seed", seed, least=0)
         pool_fraction = request_memory_pool(gpu_memory_utilization)
         hosts = join(coordinator, num_processes, process_id)
-        if (
-            hosts is ALONE
-        ):  # Hosts share the work of compiling, so one that found a program in its own cache would hang.
-            enable_compilation_cache()
+        enable_compilation_cache()
 
         def memory(module: MiniMax) -> int | None:
             return usable_memory(module, gpu_memory_utilization, pool_fraction)

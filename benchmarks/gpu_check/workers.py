@@ -25,7 +25,7 @@ class Task:
 def run_tasks(
     tasks: Sequence[Task], *, workers: int, patience: float, deadline: float, environment: Mapping[str, str]
 ) -> Iterator[tuple[Task, Result]]:
-    """Each task with its result, as it ends. One has `patience` seconds, and none runs past `time.monotonic`'s deadline."""
+    """Each task with its result, as it ends. One has `patience` seconds. The deadline is by `time.monotonic`."""
     idle: queue.SimpleQueue[_Worker] = queue.SimpleQueue()
     everyone = [_Worker(environment) for _ in range(workers)]
     for worker in everyone:

@@ -42,7 +42,7 @@ def main() -> None:
         logger = logging.getLogger(package)
         logger.handlers, logger.propagate = [handler], False
         logger.setLevel(logging.INFO)
-    # Unwinding, where the default would just stop, lets a conversion remove its unfinished files.
+    # Unwinding, where the default would just stop, lets each command close its files and tell other processes.
     signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
     try:
         app(prog_name="minimax-jax")

@@ -49,11 +49,7 @@ def join(coordinator: str | None, num_processes: int | None, process_id: int | N
         _check_can_listen(host, port)
 
     logger.info("Process %d is waiting for all %d to meet at %s", process_id, num_processes, coordinator)
-    # This service would swallow SIGTERM.
-    jax.config.update("jax_enable_preemption_service", False)
-    # Collectives are matched by a fingerprint of the program, which covers the call stacks that it was traced from.
-    # Those differ between leading and following, and the processes would wait for each other for ever.
-    jax.config.update("jax_traceback_in_locations_limit", 0)
+    _configure_jax()
     jax.distributed.initialize(
         coordinator,
         int(num_processes),
@@ -67,6 +63,17 @@ def join(coordinator: str | None, num_processes: int | None, process_id: int | N
     with cluster.together():
         _try_a_collective()
     return cluster
+
+
+def _configure_jax() -> None:
+    # This service would swallow SIGTERM.
+    jax.config.update("jax_enable_preemption_service", False)
+    # Processes wait for each other for ever unless their programs have the same fingerprint. It covers the call stacks
+    # that a program was traced from, which differ between leading and following, and a cached program has another.
+    jax.config.update("jax_traceback_in_locations_limit", 0)
+    if folder := jax.config.values["jax_compilation_cache_dir"]:
+        logger.warning("The compilation cache in %s is not used on several hosts.", folder)
+    jax.config.update("jax_enable_compilation_cache", False)
 
 
 def _parse(coordinator: str) -> tuple[str, int]:

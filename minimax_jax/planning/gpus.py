@@ -54,7 +54,7 @@ def find_gpu(name: str) -> GPU:
 def stand_ins(gpu: GPU, count: int, pool: int | None = None) -> list[jax.Device]:
     """Devices that can be compiled for but not run on, spread evenly over as few hosts as can be.
 
-    XLA schedules for the size of JAX's `pool`. With no real device it assumes four fifths of the memory that it is told.
+    XLA schedules for the size of JAX's `pool`. With no real device it assumes four fifths of the stated memory.
     """
     target = _target(gpu, gpu.memory if pool is None else pool * 5 // 4)
     per_host = count if count <= PER_HOST else math.gcd(count, PER_HOST)
