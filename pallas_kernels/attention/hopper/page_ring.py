@@ -75,6 +75,8 @@ def load_pages(
     """Feed the rings of keys and of values with a sequence's positions below `end`, of which there is at least one."""
     keys, values = rings
     count = pl.cdiv(end, PAGE_SIZE)
+    key_pages: Ref = cache.keys
+    value_pages: Ref = cache.values
 
     def index(place: Scalar) -> tuple[Scalar, Scalar]:
         return jnp.clip(page_at(jnp.minimum(place, count - 1)), 0, cache.keys.shape[0] - 1), head
@@ -86,16 +88,16 @@ def load_pages(
     def copy(place: Scalar) -> None:
         page, stage, live = index(place), keys.stage(first_step + place), end - place * PAGE_SIZE
         plgpu.barrier_wait(keys.free.at[stage])
-        plgpu.copy_gmem_to_smem(cache.keys.at[page], keys.tiles.at[stage], keys.ready.at[stage])
+        plgpu.copy_gmem_to_smem(key_pages.at[page], keys.tiles.at[stage], keys.ready.at[stage])
         plgpu.barrier_wait(values.free.at[stage])
 
         @pl.when(live >= PAGE_SIZE)
         def _() -> None:
-            plgpu.copy_gmem_to_smem(cache.values.at[page], values.tiles.at[stage], values.ready.at[stage])
+            plgpu.copy_gmem_to_smem(value_pages.at[page], values.tiles.at[stage], values.ready.at[stage])
 
         @pl.when(live < PAGE_SIZE)
         def _() -> None:
-            plgpu.copy_gmem_to_smem(cache.values.at[page], values.tiles.at[stage], values.landed)
+            plgpu.copy_gmem_to_smem(value_pages.at[page], values.tiles.at[stage], values.landed)
             plgpu.barrier_wait(values.landed)
             clear_tail(values.tiles.at[stage], live)
             pass_on(values, stage)
