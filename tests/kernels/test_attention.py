@@ -95,9 +95,9 @@ PACKED = [(1, 1, 0), (3, 0, 0), (3, 70, 127), (75, 150, 300), (390, 5, 0)]
     ("group", "kv_heads", "dtype", "stored", "tiles"),
     [
         (6, 2, BF16, BF16, {}),
-        (3, 1, F16, F16, {"multiprocessors": 2, "decode_stages": 3, "xla_pages": 2}),
+        (1, 2, F16, F16, {"multiprocessors": 2, "decode_stages": 3, "xla_pages": 2}),
         (16, 1, BF16, E4M3, {"multiprocessors": 1, "decode_stages": 2}),
-        (1, 2, F16, E5M2, {"decode_pages": 1, "merge_splits": 2}),
+        (3, 2, F16, E5M2, {"decode_pages": 1, "merge_splits": 2}),
     ],
 )
 def test_decode_around_page_edges(kernels, retile, group, kv_heads, dtype, stored, tiles):
