@@ -103,6 +103,7 @@ MODELS = {
         "num_hidden_layers": 2,
         "attn_type_list": [0, 1],
         "hidden_size": 128,
+        "intermediate_size": 128,
         "num_attention_heads": 2,
         "head_dim": 128,
         "rotary_dim": 64,

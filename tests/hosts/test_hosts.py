@@ -54,6 +54,7 @@ def finish(process):
     return process.returncode, out, err
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("name", "orbax"), [("hybrid", False), ("m2-fp8", True), ("m3", False)])
 def test_two_processes_generate_what_one_device_does(checkpoint, start, coordinator, tmp_path, name, orbax):
     folder = convert_checkpoint(checkpoint(name), tmp_path / "orbax") if orbax else checkpoint(name)
@@ -84,6 +85,7 @@ def test_the_command_prints_the_reply_in_process_0_alone(generate, checkpoint):
     assert (out, their_out) == (expected[0].outputs[0].text + "\n", "")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("victim", [0, 1])
 def test_when_one_dies_the_other_exits_with_a_message(generate, victim):
     endless = ["--prompt", "Hi", "--max-tokens", 10**6, "--ignore-eos"]

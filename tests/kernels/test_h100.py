@@ -44,8 +44,9 @@ def compile_cases(op, part=""):
 
 @pytest.mark.h100
 @pytest.mark.parametrize("op", OPS)
-def test_every_size_compiles_with_wgmma_and_no_spill(op):
+def test_every_size_compiles_with_wgmma_and_no_spill(op, record_property):
     found = h100.isolated(compile_cases, op)
+    record_property("rows", "\n".join(rows(op, found)))
     for case in cases(op, "released") + cases(op, "shards"):
         result = found[case.name]
         kernels = [h100.Kernel(**kernel) for kernel in result["kernels"]]
@@ -58,17 +59,29 @@ def test_every_size_compiles_with_wgmma_and_no_spill(op):
     assert any(kernel["wgmma"] for result in found.values() for kernel in result["kernels"])
 
 
+def test_a_missing_compiler_skips_unless_it_is_required(monkeypatch):
+    monkeypatch.setattr(h100.toolchain, "find_ptxas", lambda: None)
+    for required, outcome in [("0", pytest.skip.Exception), ("1", pytest.fail.Exception)]:
+        monkeypatch.setenv(h100.REQUIRE, required)
+        with pytest.raises((pytest.skip.Exception, pytest.fail.Exception), match="for an H100 needs") as raised:
+            h100.isolated(compile_cases)
+        assert raised.type is outcome
+
+
+def rows(op, found):
+    for case in cases(op, "released"):
+        kernels = "; ".join(
+            f"`{each['name']}` {each['registers']}, {each['shared_bytes'] / 1024:.0f}"
+            for each in found[case.name]["kernels"]
+        )
+        floor = max(case.bytes / GPUS["h100"].bandwidth, case.flops / PEAK_FLOPS / (2 if case.fp8 else 1))
+        yield f"| {case.name} | {kernels or 'as above'} | {case.bytes / 1e6:,.0f} | {1000 * floor:.3f} |"
+
+
 def print_table():
     print("| Case | Kernels: registers, KiB of shared memory | MB moved | Floor, ms |\n|---|---|--:|--:|")
     for op in OPS:
-        found = h100.isolated(compile_cases, op)
-        for case in cases(op, "released"):
-            kernels = "; ".join(
-                f"`{each['name']}` {each['registers']}, {each['shared_bytes'] / 1024:.0f}"
-                for each in found[case.name]["kernels"]
-            )
-            floor = max(case.bytes / GPUS["h100"].bandwidth, case.flops / PEAK_FLOPS / (2 if case.fp8 else 1))
-            print(f"| {case.name} | {kernels or 'as above'} | {case.bytes / 1e6:,.0f} | {1000 * floor:.3f} |")
+        print(*rows(op, h100.isolated(compile_cases, op)), sep="\n")
 
 
 if __name__ == "__main__":

@@ -102,12 +102,3 @@ def copies_in_two_layers():
 @pytest.mark.h100
 def test_layers_share_no_buffer_that_must_then_be_copied():
     assert h100.isolated(copies_in_two_layers) == []
-
-
-def test_a_missing_compiler_skips_unless_it_is_required(monkeypatch):
-    monkeypatch.setattr(h100.toolchain, "find_ptxas", lambda: None)
-    for required, outcome in [("0", pytest.skip.Exception), ("1", pytest.fail.Exception)]:
-        monkeypatch.setenv(h100.REQUIRE, required)
-        with pytest.raises((pytest.skip.Exception, pytest.fail.Exception), match="for an H100 needs") as raised:
-            h100.isolated(copies_in_two_layers)
-        assert raised.type is outcome

@@ -1,12 +1,10 @@
 """Whole models on the Pallas kernels, in the interpreter."""
 
-import json
-
 import numpy as np
 import pytest
 
 import minimax_jax
-from benchmarks.gpu_check.models import MODELS
+from tests import tiny
 from tests.interpreter import needs_pallas, race_free
 from tests.shared import shared
 from tests.support import relative_errors, small_llm
@@ -40,13 +38,11 @@ def test_samples_prefill_and_decode_with_no_fallback(sample, options, bound, rec
 
 @needs_pallas
 @pytest.mark.interpreted
-def test_the_kernels_run_on_a_mesh(tmp_path):
-    (config := tmp_path / "config.json").write_text(json.dumps(MODELS["model: hybrid, bfloat16"][0]))
-    tokens, options = list(range(9)), {"load_format": "dummy", "max_num_seqs": 1, "max_num_batched_tokens": 8}
-    expected = small_llm(config, **options).logits(tokens)
-    llm = small_llm(config, dtype="bfloat16", kernels="pallas", tensor_parallel_size=2, **options)
+def test_the_kernels_run_on_a_mesh(checkpoint):
+    tokens, expected = tiny.reference("head128")
+    llm = small_llm(checkpoint("head128"), dtype="bfloat16", kernels="pallas", tensor_parallel_size=2, max_num_seqs=1)
     with race_free():
-        assert np.median(relative_errors(llm.logits(tokens), expected)) < 0.03
+        assert np.median(relative_errors(llm.logits(tokens[:20]), expected[:20])) < 0.03
 
 
 def test_kernels_that_cannot_take_the_model_are_refused(checkpoint):
