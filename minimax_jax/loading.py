@@ -143,7 +143,7 @@ def _as_input_error() -> Iterator[None]:
 
 
 def find_tokenizer(source: Source) -> Tokenizer | None:
-    tokenizer = source.folder and Tokenizer.find(source.folder)
+    tokenizer = Tokenizer.find(source.folder) if source.folder else None
     if tokenizer is None and isinstance(source, RandomWeights) and source.config.vocab_size >= 256:
         logger.info("The model has no tokenizer, so each byte of text is one token")
         return Tokenizer.of_bytes()
