@@ -1,4 +1,4 @@
-"""Every threshold, with its reason. `docs/verify.md` sets them beside what sound and faulty runs measure."""
+"""Every threshold, with its reason. `docs/verify.md` sets them beside what sound runs measure."""
 
 from dataclasses import dataclass
 
@@ -16,8 +16,8 @@ class Tolerance:
     """For the share of expert choices that differ. Scores near a tie flip under any rounding."""
 
 
-# By the bits of mantissa in the coarsest format that the settings use. Each limit is about three times the worst that
-# a sound small model has shown, which leaves room for depth. Finer faults are left to the direct checks below.
+# By the bits of mantissa in the coarsest format that the settings use. The limits for 7 and 3 bits are at least twice
+# what sound small models show, and the others are set around them. Finer faults are left to the direct checks below.
 _TOLERANCES = {
     23: Tolerance(error=1e-4, kl=1e-3, routing=0.01),
     10: Tolerance(error=0.01, kl=0.02, routing=0.03),
