@@ -46,7 +46,7 @@ class _Step(NamedTuple):
     def positions(self) -> np.ndarray:
         return np.tile(np.arange(self.end - self.length, self.end), self.rows)
 
-    def spans(self) -> tuple[jax.Array, ...]:
+    def spans(self) -> tuple[jax.Array, jax.Array, jax.Array]:
         row = jnp.arange(self.rows, dtype=jnp.int32)
         return row * self.length, jnp.full_like(row, self.length), jnp.full_like(row, self.end - self.length)
 

@@ -160,7 +160,7 @@ def _visits(
     plgpu.wait_smem_to_gmem(0)
 
 
-def _load_page(cache: KVPages, index: tuple[Scalar, Scalar], written: Scalar, scratch: Scratch) -> None:
+def _load_page(cache: Ref, index: tuple[Scalar, Scalar], written: Scalar, scratch: Scratch) -> None:
     tiles = scratch.keys, scratch.values
     if cache.key_scales is None:
         for stored, tile in zip(cache[:2], tiles, strict=True):
@@ -172,7 +172,7 @@ def _load_page(cache: KVPages, index: tuple[Scalar, Scalar], written: Scalar, sc
     plgpu.commit_smem()
 
 
-def _widen_band(cache: KVPages, index: tuple[Scalar, Scalar], tiles: tuple[Ref, Ref], band: Scalar) -> None:
+def _widen_band(cache: Ref, index: tuple[Scalar, Scalar], tiles: tuple[Ref, Ref], band: Scalar) -> None:
     """FP8 comes through registers, since room to land it in shared memory would cost the SM its second block."""
     rows, layout = pl.ds(band * BAND, BAND), plgpu.Layout.WGMMA_UPCAST_4X  # A thread loads eight neighbours.
     narrow = [plgpu.load(x.at[*index, rows], layout=layout, optimized=False) for x in cache[:2]]

@@ -102,7 +102,7 @@ def _launch(
 def _scores(
     rule: Rule,
     stages: int,
-    tiles: QueryTiles,
+    tiles: Ref,
     index_keys: Float[Ref, "pages 1 page_size dim"],
     page_table: Int32[Ref, "rows pages"],
     line: Line,
@@ -146,7 +146,7 @@ def _scores(
 def _choice(
     top: int,
     decode: bool,
-    found: Candidates,
+    found: tuple[Ref, Ref],
     firsts: Int32[Ref, " tiles"],
     counts: Int32[Ref, " tiles"],
     out: Int32[Ref, "tiles queries places"],
