@@ -91,7 +91,7 @@ class Feeder:
         """Append `tokens` to the `context` that the caches hold, which are donated. The trace is padded past `rows`."""
         width, kept = (1, 1) if decode else (self.chunk, self._rows_a_chunk)
         row = np.array([0, len(tokens), context, self.slot], np.int32)[:, None]
-        inputs = _pad(tokens, width), row, self._table, _pad(rows, kept)
+        inputs = _pad(tokens, width), row, self._table, _pad(rows, int(kept))
         return self._step(self._weights, caches, *inputs, decode=decode)
 
 
@@ -121,7 +121,8 @@ def _observe(model: MiniMax, batch: Batch, caches: LayerCaches | None, rows: Arr
     """The model's own forward pass, keeping what it computes for the tokens in `rows`."""
 
     def local(model: MiniMax, batch: Batch, caches: LayerCaches | None, rows: Array) -> tuple[Any, LayerCaches | None]:
-        outputs, routes = [], []
+        outputs: list[Array] = []
+        routes: list[Routes] = []
 
         def run_block(*arguments: Any) -> tuple[Hidden, LayerCache | None]:
             x, cache, routed = _run_watched(*arguments)

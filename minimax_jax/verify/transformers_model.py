@@ -89,7 +89,8 @@ def _keep_first(text: Raw, layers: int, depth: int) -> None:
 
 
 def _read_safetensors(folder: Path, wanted: Callable[[str], bool]) -> Weights:
-    weights, index = {}, read_weight_map(folder)
+    weights: Weights = {}
+    index = read_weight_map(folder)
     for shard in set(index.values()) if index else {"model.safetensors"}:
         with safetensors.safe_open(folder / shard, "pt") as file:
             names = [name for name in index if index[name] == shard] if index else file.keys()
@@ -98,7 +99,8 @@ def _read_safetensors(folder: Path, wanted: Callable[[str], bool]) -> Weights:
 
 
 def _read_orbax(folder: Path, wanted: Callable[[str], bool]) -> Weights:
-    weights, checkpoint = {}, open_checkpoint(folder)
+    weights: Weights = {}
+    checkpoint = open_checkpoint(folder)
     for name in filter(wanted, checkpoint.tensors):
         values = torch.from_numpy(read_whole(checkpoint, name).astype(np.float32))
         weights |= dict(
@@ -171,7 +173,7 @@ def _hybrid(raw: Raw, weights: Weights, depth: int) -> Any:
         for factor in ("alpha", "beta"):
             raw.setdefault(f"{ours}_{factor}_factor", raw.get(f"layernorm_{theirs}_{factor}", 1.0))
     rotary_dim = _rotary_dim(raw, raw.get("head_dim") or raw["hidden_size"] // raw["num_attention_heads"])
-    config = transformers.MiniMaxConfig(**raw)
+    config: Any = transformers.MiniMaxConfig(**raw)
     model = _build(transformers.MiniMaxForCausalLM, config, weights, ("slope_rate", "_decay"))
 
     # transformers ignores rotary_dim. M2's function rotates only as many channels as there are frequencies for.

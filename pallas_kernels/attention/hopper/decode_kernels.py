@@ -1,12 +1,9 @@
 """Decoding, split along the context.
 
-The live pages of every pair of a row and a KV head are laid end to end, and each block of `attention_splits` owns an
-equal stretch of them. For each pair that its stretch meets it runs `attend_pages`, whose file gives the tiling, and
-writes a partial result to the slot `block + pair`. Along the line one of the two grows at each change and neither
-falls, so no slot is written twice. `merge_splits` then joins each pair's slots.
+The live pages of every pair of a row and a KV head form a `Line`, and each block of `attention_splits` owns a stretch
+of it. For each pair that its stretch meets it runs `attend_pages`, whose file gives the tiling, and writes a partial
+result. `merge_splits` then joins each pair's slots.
 """
-
-from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -20,18 +17,8 @@ from pallas_kernels.attention.hopper.page_loop import Scalar, Scratch, attend_pa
 from pallas_kernels.attention.pages import PAGE_SIZE, KVPages
 from pallas_kernels.attention.tiles import HEAD_DIM, TILES
 from pallas_kernels.dispatch import launcher
+from pallas_kernels.line import Line
 from pallas_kernels.mosaic import Ref, store_small
-
-
-class Line(NamedTuple):
-    """All live pages in one line. It depends only on the lengths, so XLA computes it once for all layers."""
-
-    edges: Int32[Array, " pairs+1"]
-    """Where each pair's pages begin."""
-    stretch: Int32[Array, " 1"]
-    """The pages that a block owns."""
-    first_pair: Int32[Array, " blocks"]
-    stop_pair: Int32[Array, " blocks"]
 
 
 @launcher
@@ -48,7 +35,8 @@ def paged_decode(
     # As many blocks as are resident at once, unless even a full table would leave some idle.
     resident = TILES.multiprocessors * TILES.decode_blocks(cache.dtype.itemsize)
     blocks = min(resident, pl.cdiv(page_table.size * kv_heads, TILES.decode_pages))
-    line, slots = _line_up(ends, kv_heads, blocks), (blocks + rows * kv_heads, group)
+    line = Line.build(jnp.repeat(-(-ends // PAGE_SIZE), kv_heads), blocks, TILES.decode_pages)
+    slots = (blocks + rows * kv_heads, group)
 
     partial, log_totals = plgpu.kernel(
         _attention_splits,
@@ -59,24 +47,7 @@ def paged_decode(
         compiler_params=plgpu.CompilerParams(approx_math=True),
         interpret=interpret,
     )(groups, cache._replace(index_keys=None), page_table, ends, line)
-    return merge_splits(partial, log_totals, *_slots(line), q.shape[1] // kv_heads, interpret).reshape(q.shape)
-
-
-def _line_up(ends: Int32[Array, " rows"], kv_heads: int, blocks: int) -> Line:
-    edges = jnp.cumulative_sum(jnp.repeat(-(-ends // PAGE_SIZE), kv_heads), include_initial=True)
-    stretch = jnp.maximum(-(-edges[-1:] // blocks), TILES.decode_pages)
-    starts = jnp.arange(blocks, dtype=jnp.int32)[:, None] * stretch
-    first_pair = jnp.sum(edges[1:] <= starts, axis=1, dtype=jnp.int32)
-    stop_pair = jnp.sum(edges[:-1] < jnp.minimum(starts + stretch, edges[-1]), axis=1, dtype=jnp.int32)
-    return Line(edges, stretch, first_pair, stop_pair)
-
-
-def _slots(line: Line) -> tuple[Int32[Array, " pairs"], Int32[Array, " pairs"]]:
-    """Each pair's first slot, and how many it has."""
-    starts, stops = line.edges[:-1], line.edges[1:]
-    first_block, last_block = starts // line.stretch, (stops - 1) // line.stretch
-    pairs = jnp.arange(len(starts), dtype=jnp.int32)
-    return first_block + pairs, jnp.where(stops > starts, last_block - first_block + 1, 0)
+    return merge_splits(partial, log_totals, *line.slots(), q.shape[1] // kv_heads, interpret).reshape(q.shape)
 
 
 def _attention_splits(
@@ -89,19 +60,17 @@ def _attention_splits(
     log_totals: Float32[Ref, "slots group"],
     scratch: Scratch,
 ) -> None:
-    block, stretch, kv_heads = lax.axis_index("block"), line.stretch[0], q.shape[1]
+    block, kv_heads = lax.axis_index("block"), q.shape[1]
 
-    @pl.loop(line.first_pair[block], line.stop_pair[block])
-    def _(pair: Scalar) -> None:
-        row, head, edge = lax.div(pair, kv_heads), lax.rem(pair, kv_heads), line.edges[pair]
-        first = jnp.maximum(block * stretch, edge) - edge
-        count, end = jnp.minimum((block + 1) * stretch, line.edges[pair + 1]) - edge - first, ends[row]
+    def attend(pair: Scalar, first: Scalar, count: Scalar) -> None:
+        row, head = lax.div(pair, kv_heads), lax.rem(pair, kv_heads)
+        end = ends[row]
 
         def locate(place: Scalar) -> tuple[Scalar, Scalar]:
             return page_table[row, first + place], end - (first + place) * PAGE_SIZE
 
-        @pl.when(count > 0)
-        def _() -> None:
-            out, log_total = attend_pages(q.at[row, head], cache, head, count, locate, scratch)
-            store_transposed(partial.at[block + pair], out)
-            store_small(log_totals.at[block + pair], log_total)
+        out, log_total = attend_pages(q.at[row, head], cache, head, count, locate, scratch)
+        store_transposed(partial.at[block + pair], out)
+        store_small(log_totals.at[block + pair], log_total)
+
+    line.walk(block, attend)
