@@ -62,9 +62,11 @@ def check_routing(runs: Mapping[str, Trace], reference: Trace, tolerance: Tolera
     return Check.judged("routing", passed, finding, **differing, limit=tolerance.routing)
 
 
-def check_twin(name: str, twin: str, difference: Phases, own_errors: Phases, mixers: Sequence[Mixer]) -> Check:
-    """Two runs that differ in one setting should be no further apart than the plainer one is from float32."""
-    limit = max(limits.TWIN * max(each.worst for each in own_errors.values()), limits.FLOAT32_NOISE)
+def check_twin(name: str, twin: str, difference: Phases, own_errors: list[Phases], mixers: Sequence[Mixer]) -> Check:
+    """Two runs that differ in one setting should be no further apart than their rounding explains."""
+    # The float32 run is sharded too and may share either run's fault, so only the smaller error is surely rounding.
+    rounding = min(max(each.worst for each in phases.values()) for phases in own_errors)
+    limit = max(limits.TWIN * rounding, limits.FLOAT32_NOISE)
     apart = {phase: each.worst for phase, each in difference.items()}
     passed = max(apart.values()) <= limit < np.inf
     finding = (

@@ -120,7 +120,7 @@ class _Job:
         """Take away the kernels, and then the mesh, so that each comparison has one cause."""
 
         def check(name: str, twin: str, ours: Runs, plainer: Runs) -> Check:
-            own_errors = self.compare(plainer, dict.fromkeys(PHASES, reference))
+            own_errors = [self.compare(each, dict.fromkeys(PHASES, reference)) for each in (ours, plainer)]
             return comparisons.check_twin(name, twin, self.compare(ours, plainer), own_errors, self.subject.mixers)
 
         pallas, xla = Check.skipped("pallas", "every op uses XLA"), runs

@@ -7,7 +7,7 @@ from jax import lax
 
 from benchmarks.precision import faults
 from minimax_jax.model import lightning, moe, norm, softmax, stack
-from minimax_jax.sharding import shard_index
+from minimax_jax.sharding import device_count, shard_index
 from minimax_jax.verify import round_trip
 from tests import tiny
 from tests.verify.helpers import findings, row, verify
@@ -99,7 +99,7 @@ def test_a_decoding_step_that_misses_its_own_token(m2):
 
 @pytest.mark.slow
 def test_a_norm_taken_on_each_device_alone(m2):
-    with faults.planted(norm, {"sum_over_devices": lambda _, x: 2 * x}):
+    with faults.planted(norm, {"sum_over_devices": lambda _, x: device_count() * x}):
         report = verify(m2, tensor_parallel_size=2)
     assert "sharding" in report.failures, findings(report)
     assert row(report, "sharding").figures["first"] == 0
