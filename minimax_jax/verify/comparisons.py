@@ -62,7 +62,9 @@ def check_routing(runs: Mapping[str, Trace], reference: Trace, tolerance: Tolera
     return Check.judged("routing", passed, finding, **differing, limit=tolerance.routing)
 
 
-def check_twin(name: str, twin: str, difference: Phases, own_errors: list[Phases], mixers: Sequence[Mixer]) -> Check:
+def check_twin(
+    name: str, twin: str, difference: Phases, own_errors: Sequence[Phases], mixers: Sequence[Mixer]
+) -> Check:
     """Two runs that differ in one setting should be no further apart than their rounding explains."""
     # The float32 run is sharded too and may share either run's fault, so only the smaller error is surely rounding.
     rounding = min(max(each.worst for each in phases.values()) for phases in own_errors)
