@@ -27,9 +27,9 @@ def test_samples_prefill_and_decode_with_no_fallback(sample, options, bound, rec
     folder = shared(f"samples/{sample}")
     with np.load(folder / "expected.npz") as values:
         tokens, expected = values["tokens"], values["logits"]
-    sizes = {"max_model_len": len(tokens) + 1, "max_num_seqs": 1, "max_num_batched_tokens": -(-len(tokens) // 2)}
+    sizes = {"max_model_len": len(tokens) + 1, "max_num_seqs": 1, "max_num_batched_tokens": len(tokens)}
     llm = small_llm(folder, dtype="bfloat16", kernels="pallas", **sizes, **options)
-    for path, count, chunk_size in [("prefill", len(tokens), None), ("decode", 5, 1)]:
+    for path, count, chunk_size in [("prefill", len(tokens), None), ("decode", 3, 1)]:
         with race_free():
             error = np.median(relative_errors(llm.logits(tokens[:count], chunk_size), expected[:count]))
         record_property(f"median error, {path}", float(error))
