@@ -15,7 +15,6 @@ import math
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
-import google_crc32c
 import numpy as np
 from jaxtyping import Shaped, UInt8
 
@@ -144,6 +143,8 @@ def checksum(metadata: bytes, crcs: Iterable[bytes]) -> str:
 
 
 def _crcs(rows: UInt8[np.ndarray, "rows bytes"]) -> UInt8[np.ndarray, "rows 4"]:
+    import google_crc32c  # Late, so that `make gpu-check` runs on a machine that lacks it.
+
     return np.array([google_crc32c.value(row) for row in rows], "<u4")[:, None].view(np.uint8)
 
 
