@@ -1,6 +1,6 @@
 """What the engine returns, in vLLM's shapes."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Literal
 
 FinishReason = Literal["stop", "length"]
@@ -33,6 +33,15 @@ class CompletionOutput:
 
 
 @dataclass(frozen=True)
+class RequestMetrics:
+    """Readings of `time.monotonic`, in seconds."""
+
+    arrival_time: float
+    first_token_time: float
+    finished_time: float
+
+
+@dataclass(frozen=True)
 class RequestOutput:
     request_id: str
     prompt: str | None
@@ -41,3 +50,4 @@ class RequestOutput:
     """The first entry is None, since nothing predicts the first token."""
     outputs: list[CompletionOutput]
     finished: bool = True
+    metrics: RequestMetrics | None = field(default=None, compare=False)

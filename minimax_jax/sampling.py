@@ -10,6 +10,7 @@ from jax import lax
 from jaxtyping import Array, ArrayLike, Bool, Float, Float32, Int, PRNGKeyArray
 
 from minimax_jax.errors import InputError, known
+from pallas_kernels.dispatch import on_cpu
 
 Logits = Float32[Array, "rows vocab"]
 
@@ -18,6 +19,8 @@ NO_TOKEN = -1
 
 # Dividing by less could overflow, and would leave only the best token anyway.
 GREEDY_BELOW = 1e-5
+SHORTLIST = 64
+GROUP = 256
 
 RANGES: dict[str, tuple[str, Callable[[np.ndarray], np.ndarray]]] = {
     "temperature": ("a number of at least 0 (0 is greedy)", lambda x: x >= 0),
@@ -87,36 +90,56 @@ def choose(logits: Logits, keys: PRNGKeyArray, options: Options) -> Int[Array, "
     def draw() -> Array:
         scaled = (logits - peak[:, None]) / jnp.where(greedy, 1, options.temperature)[:, None]
         scaled = jnp.where(scaled >= jnp.log(options.min_p)[:, None], scaled, -jnp.inf)
-        scaled = _keep_best(scaled, jnp.ones_like, options.top_k.astype(jnp.float32), where=options.top_k > 0)
-        scaled = _keep_best(scaled, jax.nn.softmax, options.top_p, where=options.top_p < 1)
-        return jnp.where(greedy, best, jax.vmap(jax.random.categorical)(keys, scaled))
+        filtered = (options.top_k > 0) | (options.top_p < 1)
+        least = lax.cond(filtered.any(), lambda: _cut_off(scaled, options), lambda: jnp.full_like(peak, -jnp.inf))
+        return jnp.where(greedy, best, jax.vmap(_draw)(keys, jnp.where(scaled >= least[:, None], scaled, -jnp.inf)))
 
     tokens = lax.cond(greedy.all(), lambda: best, draw)
     # A maximum may skip NaN on some backends, so look for it separately.
     return jnp.where(jnp.isfinite(peak) & ~jnp.isnan(logits).any(-1), tokens, NO_TOKEN).astype(jnp.int32)
 
 
-def _keep_best(
-    scaled: Logits, weigh: Callable[[Logits], Logits], target: Float32[Array, " rows"], where: Bool[Array, " rows"]
-) -> Logits:
-    """Keep the fewest best tokens whose weights reach `target`, and any that tie with the last of them.
+def _cut_off(scaled: Logits, options: Options) -> Float32[Array, " rows"]:
+    """The least logit that top-k and then top-p keep. Any that tie with it stay too."""
+
+    def search(candidates: Float32[Array, "rows candidates"]) -> Float32[Array, " rows"]:
+        least = _reach(candidates, jnp.ones_like(candidates), options.top_k.astype(jnp.float32))
+        least = jnp.where(options.top_k > 0, least, -jnp.inf)
+        mass = jnp.where(scaled >= least[:, None], jnp.exp(scaled), 0).sum(-1)
+        nucleus = _reach(candidates, jnp.exp(candidates), options.top_p * mass)
+        return jnp.where(options.top_p < 1, jnp.maximum(least, nucleus), least)
+
+    if not on_cpu() or scaled.shape[1] <= SHORTLIST:
+        return search(scaled)
+    # A CPU finds the best few in one pass, and nearly always they are all that is kept.
+    least = search(lax.top_k(scaled, SHORTLIST)[0])
+    by_count, by_mass = options.top_k > 0, options.top_p < 1
+    settled = jnp.where(by_count, options.top_k <= SHORTLIST, ~by_mass | (least > -jnp.inf))
+    return lax.cond(settled.all(), lambda: least, lambda: jnp.where(settled, least, search(scaled)))
+
+
+def _reach(scaled: Logits, weights: Logits, target: Float32[Array, " rows"]) -> Float32[Array, " rows"]:
+    """The last of the fewest best logits whose weights reach `target`, or minus infinity if all of them fall short.
 
     No logit is above zero, so the bits of its size order the tokens as integers do. Finding the cut-off one bit at a
     time takes 31 sums, which is much cheaper than sorting 200,000 tokens.
     """
+    distance = lax.bitcast_convert_type(jnp.abs(scaled), jnp.int32)
 
-    def cut() -> Logits:
-        weights, distance = weigh(scaled), lax.bitcast_convert_type(jnp.abs(scaled), jnp.int32)
+    def refine(step: Array, limit: Array) -> Array:
+        wider = limit | (1 << (30 - step))
+        return jnp.where(jnp.where(distance < wider[:, None], weights, 0).sum(-1) < target, wider, limit)
 
-        def refine(step: Array, limit: Array) -> Array:
-            wider = limit | (1 << (30 - step))
-            short = jnp.where(distance < wider[:, None], weights, 0).sum(-1) < target
-            return jnp.where(short, wider, limit)
+    limit = lax.fori_loop(0, 31, refine, jnp.zeros(target.shape, jnp.int32))
+    return -lax.bitcast_convert_type(jnp.minimum(limit, np.float32(np.inf).view(np.int32)), jnp.float32)
 
-        limit = lax.fori_loop(0, 31, refine, jnp.zeros(target.shape, jnp.int32))
-        return jnp.where((distance <= limit[:, None]) | ~where[:, None], scaled, -jnp.inf)
 
-    return lax.cond(where.any(), cut, lambda: scaled)
+def _draw(key: PRNGKeyArray, scaled: Float32[Array, " vocab"]) -> Int[Array, ""]:
+    """A group by its total probability, then a token within it, which takes far fewer random numbers than tokens."""
+    groups = jnp.pad(scaled, (0, -len(scaled) % GROUP), constant_values=-jnp.inf).reshape(-1, GROUP)
+    noise = jax.random.gumbel(key, (len(groups) + GROUP,))
+    group = jnp.argmax(jnp.log(jnp.exp(groups).sum(-1)) + noise[GROUP:])
+    return group * GROUP + jnp.argmax(groups[group] + noise[:GROUP])
 
 
 class Penalties(NamedTuple):

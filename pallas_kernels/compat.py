@@ -10,20 +10,20 @@ import numpy as np
 from jax.experimental.buffer_callback import buffer_callback
 from jaxtyping import Array, Int
 
-from pallas_kernels.dispatch import target_kind
+from pallas_kernels.dispatch import on_cpu
 
 WIDENS_BFLOAT16 = jax.__version_info__ < (0, 11)
 
 
-def pin_to_loop(array: Array, counter: Int[Array, ""]) -> Array:
+def pin_to_loop(array: Array, counter: Int[Array, ""], always: bool = False) -> Array:
     """Tie `array` to a loop's counter, so that XLA cannot hoist a widened copy of it out of the loop."""
-    widens = target_kind() == "cpu" and (array.dtype.itemsize == 1 or WIDENS_BFLOAT16)
+    widens = on_cpu() and (always or array.dtype.itemsize == 1 or WIDENS_BFLOAT16)
     return jax.lax.optimization_barrier((array, counter))[0] if widens else array
 
 
 def set_in_pages(stored: Array, pages: Int[Array, " tokens"], offsets: Int[Array, " tokens"], new: Array) -> Array:
     """`stored[pages, :, offsets] = new`, in place if `stored` is donated. A page out of range drops its token."""
-    if stored.dtype.itemsize > 1 or target_kind() != "cpu":
+    if stored.dtype.itemsize > 1 or not on_cpu():
         # With the heads as a slice, XLA's GPU backend would transpose the whole cache, and then transpose it back.
         index = pages[:, None], np.arange(stored.shape[1]), offsets[:, None]
         return stored.at[index].set(new, mode="drop", wrap_negative_indices=False)

@@ -77,6 +77,11 @@ def target_kind() -> str:
     return (default if isinstance(default, jax.Device) else jax.local_devices(backend=default)[0]).device_kind
 
 
+def on_cpu() -> bool:
+    """Whether the XLA versions should take the forms that suit a CPU, and not those for a GPU."""
+    return target_kind() == "cpu"
+
+
 def launcher(function: Callable[..., Any]) -> Callable[..., Any]:
     """Decorate a function of arrays that launches kernels, passing each its keyword argument `interpret`.
 

@@ -54,5 +54,5 @@ def test_an_e4m3_cache_barely_changes_its_predictions_on_real_text(demo, record_
     assert len(tokens) == 1000
     p, q = (log_softmax(llm.logits(tokens), axis=-1) for llm in (exact, narrow))
     divergence = float(np.mean(np.sum(np.exp(p) * (p - q), axis=-1)))
-    record_property("mean KL", divergence)
+    record_property("mean KL", float(divergence))
     assert 1e-4 < divergence < 0.01

@@ -1,6 +1,7 @@
 import jax
 import numpy as np
 import pytest
+import scipy.stats
 
 from minimax_jax import InputError, sample
 
@@ -9,8 +10,8 @@ LOGITS = np.random.RandomState(0).randn(12).astype(np.float32) * 1.5
 DRAWS = 20_000
 
 
-def by_sorting(temperature=1.0, top_p=1.0, top_k=0, min_p=0.0):
-    p = np.exp(np.float64(LOGITS) / temperature)
+def by_sorting(temperature=1.0, top_p=1.0, top_k=0, min_p=0.0, logits=LOGITS):
+    p = np.exp(np.float64(logits) / temperature)
     p[p < min_p * p.max()] = 0
     order = np.argsort(-p)
     p[order[top_k if top_k > 0 else len(p) :]] = 0
@@ -39,6 +40,26 @@ def test_draws_follow_the_filtered_distribution(options):
     expected = by_sorting(**options)
     assert np.array_equal(counts > 0, expected > 0)
     assert np.all(abs(counts - DRAWS * expected) <= 4.5 * np.sqrt(DRAWS * expected * (1 - expected)) + 1e-6)
+
+
+WIDE = np.random.RandomState(1).randn(700).astype(np.float32)
+FILTERS = [(0, 1.0), (40, 0.95), (64, 1.0), (65, 1.0), (200, 0.3), (0, 0.1), (0, 0.9)]
+
+
+@pytest.mark.parametrize(("top_k", "top_p"), FILTERS)
+def test_draws_from_a_vocabulary_wider_than_the_shortlist_and_than_a_group(top_k, top_p):
+    counts = np.bincount(sample(np.tile(WIDE, (DRAWS, 1)), KEY, top_k=top_k, top_p=top_p), minlength=len(WIDE))
+    expected = DRAWS * by_sorting(top_k=top_k, top_p=top_p, logits=WIDE)
+    assert not counts[expected == 0].any()
+    assert counts[expected > 15].all()
+    assert scipy.stats.chisquare(counts[expected > 0], expected[expected > 0]).pvalue > 1e-4
+
+
+def test_a_row_draws_the_same_whether_or_not_its_neighbours_need_the_whole_vocabulary():
+    logits, top_k = np.tile(WIDE, (300, 1)), np.full(300, 40)
+    alone = sample(logits, KEY, top_k=top_k, top_p=0.8)
+    top_k[0] = 500
+    np.testing.assert_array_equal(sample(logits, KEY, top_k=top_k, top_p=0.8)[1:], alone[1:])
 
 
 def test_each_row_has_its_own_options_under_jit():

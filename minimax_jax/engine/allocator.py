@@ -13,7 +13,7 @@ class Allocator:
 
     def reserve(self, sequence: Sequence) -> bool:
         """Give a sequence a slot and pages for all of its tokens, or nothing if there is no room for that."""
-        missing = pages_for(len(sequence.tokens)) - len(sequence.pages)
+        missing = pages_for(min(sequence.length, sequence.max_length)) - len(sequence.pages)
         if missing > len(self.free_pages) or (sequence.slot < 0 and not self.free_slots):
             return False
         if sequence.slot < 0:

@@ -1,7 +1,7 @@
 """The engine's loop: plan a step, run it, and hand each sequence its results."""
 
 from collections.abc import Generator
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
@@ -12,7 +12,7 @@ from minimax_jax.engine.runner import Runner
 from minimax_jax.engine.scheduler import Scheduler
 from minimax_jax.engine.sequence import Chunk, Sequence
 from minimax_jax.engine.sizing import Capacity
-from minimax_jax.engine.steps import Scores
+from minimax_jax.engine.steps import Outputs, Scores
 from minimax_jax.hosts import ALONE, Hosts
 from minimax_jax.model.stack import MiniMax
 from minimax_jax.outputs import Logprob, TokenLogprobs
@@ -20,8 +20,20 @@ from minimax_jax.sampling import NO_TOKEN
 from minimax_jax.tokenizer import Tokenizer
 
 
+class _Launched(NamedTuple):
+    """A step whose results the host has yet to read."""
+
+    chunks: list[Chunk]
+    emits: list[bool]
+    outputs: Outputs
+
+
 class Engine:
-    """Not thread-safe: one thread adds sequences and steps."""
+    """Not thread-safe: one thread adds sequences and steps.
+
+    Each decode step is launched before the last one's tokens are read, so the devices do not wait for the host. A
+    sequence that turns out to have stopped has had one step too many, whose result is dropped.
+    """
 
     def __init__(self, model: MiniMax, tokenizer: Tokenizer | None, capacity: Capacity, hosts: Hosts = ALONE) -> None:
         self.stop_token_ids = model.stop_token_ids
@@ -30,6 +42,7 @@ class Engine:
         self.runner = Runner(model, capacity, hosts)
         largest = self.runner.buckets[-1]
         self.scheduler = Scheduler(Allocator(capacity.pages, capacity.max_num_seqs), largest.tokens, largest.rows)
+        self._decoding: _Launched | None = None
 
     def finish(self, sequences: list[Sequence]) -> None:
         for _ in self.run(sequences):
@@ -51,31 +64,45 @@ class Engine:
         finally:
             for sequence in reversed(unfinished):
                 self.scheduler.remove(sequence)
+            if self._decoding and not self.scheduler.running:
+                # Nothing may still be running when the program goes on to exit.
+                jax.block_until_ready(self._decoding.outputs)
 
     def step(self) -> None:
         """Run one chunk of prompts, and one token of every decoding sequence."""
-        plan = self.scheduler.plan()
         try:
-            for chunks, decode in [(plan.prefill, False), (plan.decode, True)]:
-                if chunks:
-                    self._run(chunks, decode)
+            plan, before = self.scheduler.plan(), self._decoding
+            prefilling = self._launch(plan.prefill, decode=False)
+            self._decoding = self._launch(plan.decode, decode=True)
+            for launched in filter(None, (before, prefilling)):
+                self._read(launched)
         except BaseException:
             # After Ctrl-C the cache may be a step ahead of the sequences. Recomputing them is always right.
+            self._decoding = None
             self.scheduler.preempt_all()
             self.runner.recover()
             raise
 
-    def _run(self, chunks: list[Chunk], decode: bool) -> None:
-        outputs = self.runner.run(chunks, decode=decode)
+    def _launch(self, chunks: list[Chunk], *, decode: bool) -> _Launched | None:
+        if not chunks:
+            return None
+        launched = _Launched(chunks, [chunk.emits for chunk in chunks], self.runner.run(chunks, decode=decode))
+        for chunk, emits in zip(chunks, launched.emits, strict=True):
+            chunk.sequence.computed = chunk.end
+            chunk.sequence.unread += emits
+        return launched
+
+    def _read(self, launched: _Launched) -> None:
+        outputs = launched.outputs
         tokens, offset = np.asarray(outputs.tokens).tolist(), 0
-        for row, chunk in enumerate(chunks):
+        for row, (chunk, emits) in enumerate(zip(launched.chunks, launched.emits, strict=True)):
             sequence = chunk.sequence
-            sequence.computed = chunk.end
+            sequence.unread -= emits
             if positions := sequence.unscored(chunk.end):
                 first = offset + positions.start - chunk.start
                 self._score_prompt(sequence, positions, np.asarray(outputs.hidden)[first : first + len(positions)])
             offset += chunk.length
-            if chunk.emits:
+            if emits and not sequence.finished:
                 self._emit(sequence, tokens[row], outputs.scores, row)
             if sequence.finished:
                 self.scheduler.remove(sequence)

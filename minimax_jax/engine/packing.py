@@ -18,13 +18,14 @@ def pack(chunks: list[Chunk], bucket: Bucket, table_width: int) -> steps.Inputs:
         return np.array(values + [padding] * (size - len(values)), dtype)
 
     params = [chunk.sequence.params for chunk in chunks]
+    tokens = [token for each in chunks for token in each.sequence.tokens[each.start : each.end] or [steps.LATEST]]
     lengths = column([chunk.length for chunk in chunks], np.int32)
     starts: Any = np.arange(bucket.rows) if bucket.decode else np.cumsum(lengths) - lengths
     page_table: Any = np.zeros((bucket.rows, table_width), np.int32)
     for row, chunk in enumerate(chunks):
         page_table[row, : len(chunk.sequence.pages)] = chunk.sequence.pages
     return steps.Inputs(
-        tokens=column([t for c in chunks for t in c.sequence.tokens[c.start : c.end]], np.int32, size=bucket.tokens),
+        tokens=column(tokens, np.int32, size=bucket.tokens),
         starts=starts.astype(np.int32),
         lengths=lengths,
         context=column([chunk.start for chunk in chunks], np.int32),

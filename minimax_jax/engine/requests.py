@@ -13,7 +13,7 @@ from minimax_jax.engine.sequence import Sequence
 from minimax_jax.engine.sizing import Capacity
 from minimax_jax.engine.text import ReplyText
 from minimax_jax.errors import InputError, check_integer, check_token_ids
-from minimax_jax.outputs import RequestOutput
+from minimax_jax.outputs import RequestMetrics, RequestOutput
 from minimax_jax.params import SamplingParams
 from minimax_jax.tokenizer import Tokenizer
 
@@ -29,7 +29,12 @@ class Request(NamedTuple):
     def result(self, request_id: str) -> RequestOutput:
         first = self.sequences[0]
         outputs = [sequence.output(index) for index, sequence in enumerate(self.sequences)]
-        return RequestOutput(request_id, self.text, first.prompt, first.prompt_logprobs, outputs)
+        metrics = RequestMetrics(
+            arrival_time=first.arrival_time,
+            first_token_time=min(sequence.first_token_time for sequence in self.sequences),
+            finished_time=max(sequence.last_token_time for sequence in self.sequences),
+        )
+        return RequestOutput(request_id, self.text, first.prompt, first.prompt_logprobs, outputs, metrics=metrics)
 
 
 class Requests:

@@ -36,8 +36,11 @@ class Scheduler:
         self.allocator.release(sequence)
 
     def preempt_all(self) -> None:
+        """Start every sequence again from the tokens that the host has read."""
         while self.running:
             self._preempt_youngest()
+        for sequence in self.waiting:
+            sequence.unread = 0
 
     def plan(self) -> Plan:
         self._make_room()
@@ -49,8 +52,10 @@ class Scheduler:
         index = 0
         while index < len(self.running) or (can_prefill() and self._admit()):
             sequence, index = self.running[index], index + 1
+            if sequence.unread and sequence.length >= sequence.max_length:
+                continue
             start = sequence.computed
-            length = min(len(sequence.tokens) - start, sequence.max_chunk)
+            length = min(sequence.length - start, sequence.max_chunk)
             if length == 1:
                 plan.decode.append(Chunk(sequence, start, start + 1))
             elif can_prefill():
@@ -79,7 +84,7 @@ class Scheduler:
             self.preemptions += 1
 
     def _admit(self) -> bool:
-        if not self.waiting or not self.allocator.reserve(self.waiting[0]):
+        if not self.waiting or self.waiting[0].unread or not self.allocator.reserve(self.waiting[0]):
             return False
         self.running.append(self.waiting.popleft())
         return True

@@ -1,5 +1,6 @@
 """One completion, from its prompt to its last token."""
 
+import time
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -24,7 +25,9 @@ class Sequence:
     prompt_length: int = field(init=False)
 
     computed: int = 0
-    """The number of tokens in the cache."""
+    """The number of tokens in the cache, once the steps that have been launched end."""
+    unread: int = 0
+    """The number of tokens that those steps will add to `tokens`."""
     pages: list[int] = field(default_factory=list)
     slot: int = -1
 
@@ -36,12 +39,20 @@ class Sequence:
     stop_reason: int | str | None = None
     failure: Exception | None = None
 
+    arrival_time: float = field(default_factory=time.monotonic)
+    first_token_time: float = 0.0
+    last_token_time: float = 0.0
+
     def __post_init__(self) -> None:
         self.prompt_length = len(self.tokens)
 
     @property
     def finished(self) -> bool:
         return self.finish_reason is not None or self.failure is not None
+
+    @property
+    def length(self) -> int:
+        return len(self.tokens) + self.unread
 
     @property
     def prompt(self) -> list[int]:
@@ -62,6 +73,8 @@ class Sequence:
     def append(self, token: int, model_stops: tuple[int, ...]) -> None:
         """Add a sampled token, and finish if it ends the reply."""
         self.tokens.append(token)
+        self.last_token_time = time.monotonic()
+        self.first_token_time = self.first_token_time or self.last_token_time
         if token in (self.params.stop_token_ids or ()):
             self.finish_reason, self.stop_reason = "stop", token
         elif token in model_stops and not self.params.ignore_eos:
@@ -92,5 +105,5 @@ class Chunk(NamedTuple):
 
     @property
     def emits(self) -> bool:
-        """Whether the logits after this chunk choose a new token."""
-        return self.end == len(self.sequence.tokens)
+        """Whether the logits after this chunk choose a new token. Launching the chunk outdates it."""
+        return self.end == self.sequence.length

@@ -96,9 +96,9 @@ def footprint(model: MiniMax, limits: Limits) -> Footprint:
 def describe_state(model: MiniMax, kv_dtype: DTypeLike, *, pages: int, slots: int) -> State:
     shape, everywhere = (slots, model.config.vocab_size), sharding(model.mesh)
     tables: list[Any] = [jax.ShapeDtypeStruct(shape, dtype, sharding=everywhere) for dtype in (jnp.bool_, jnp.int32)]
-    return State(
-        describe_caches(model.config, model.mesh, model.dtype, kv_dtype, pages=pages, slots=slots), History(*tables)
-    )
+    latest: Any = jax.ShapeDtypeStruct((slots,), jnp.int32, sharding=everywhere)
+    caches = describe_caches(model.config, model.mesh, model.dtype, kv_dtype, pages=pages, slots=slots)
+    return State(caches, History(*tables), latest)
 
 
 def usable_memory(model: MiniMax, utilization: float, pool_fraction: float) -> int | None:

@@ -13,6 +13,8 @@ from minimax_jax.model.stack import MiniMax, forward, whole_logits
 from minimax_jax.params import MAX_LOGPROBS
 from minimax_jax.sampling import Logits, Options, Penalties, choose, penalize
 
+LATEST = -2
+
 
 class History(NamedTuple):
     """The tokens that each slot's sequence has seen. Only sequences with a penalty keep theirs true."""
@@ -26,10 +28,13 @@ class State(NamedTuple):
 
     caches: LayerCaches
     history: History
+    latest: Int[Array, " slots"]
+    """The token that each slot sampled last, so that its next step can start before the host has read it."""
 
 
 class Inputs(NamedTuple):
     tokens: Int[Array, " tokens"]
+    """In decoding, `LATEST` stands for the row's latest token."""
     starts: Int[Array, " rows"]
     lengths: Int[Array, " rows"]
     context: Int[Array, " rows"]
@@ -61,7 +66,8 @@ class Outputs(NamedTuple):
 def step(model: MiniMax, state: State, inputs: Inputs, *, decode: bool) -> tuple[State, Outputs]:
     """Feed a batch through the caches, and sample the token that follows each row."""
     rows = inputs.starts, inputs.lengths, inputs.context, inputs.page_table, inputs.slots
-    batch = Batch.build(inputs.tokens, *rows, decode=decode)
+    fed = jnp.where(inputs.tokens == LATEST, state.latest[inputs.slots], inputs.tokens) if decode else inputs.tokens
+    batch = Batch.build(fed, *rows, decode=decode)
     hidden, caches = forward(model, batch, state.caches)
     raw = whole_logits(model, hidden[batch.last])
 
@@ -79,7 +85,8 @@ def step(model: MiniMax, state: State, inputs: Inputs, *, decode: bool) -> tuple
 
     blank = jax.tree.map(jnp.zeros_like, jax.eval_shape(_score, raw, tokens))
     scores = lax.cond(inputs.wants_logprobs, lambda: _score(raw, tokens), lambda: blank)
-    return State(caches, history), Outputs(tokens, scores, hidden)
+    latest = state.latest.at[batch.final_index].set(tokens, mode="drop", wrap_negative_indices=False)
+    return State(caches, history, latest), Outputs(tokens, scores, hidden)
 
 
 def score(model: MiniMax, hidden: Hidden, targets: Int[Array, " tokens"]) -> tuple[Logits, Scores]:

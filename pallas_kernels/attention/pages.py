@@ -12,6 +12,7 @@ from jax.typing import DTypeLike
 from jaxtyping import Array, Float, Float32, Int, Shaped
 
 from pallas_kernels.compat import WIDENS_BFLOAT16, pin_to_loop, set_in_pages
+from pallas_kernels.dispatch import on_cpu
 
 PAGE_SIZE = 128
 FP8_FORMATS = tuple(map(jnp.dtype, (jnp.float8_e4m3fn, jnp.float8_e4m3fnuz, jnp.float8_e5m2)))
@@ -139,4 +140,6 @@ def read_blocks(
 
 def product_dtype(q: Array, stored: Array) -> jnp.dtype:
     """The dtype in which queries meet cached keys: wide enough for both, with FP8 widened to the queries' own."""
+    if on_cpu():
+        return jnp.dtype(jnp.float32)  # The only one that it multiplies in.
     return q.dtype if stored.dtype in FP8_FORMATS else jnp.promote_types(q.dtype, number_format(stored))

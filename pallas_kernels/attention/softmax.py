@@ -1,6 +1,7 @@
 """A running softmax, for attention that meets its keys a few at a time."""
 
 from collections.abc import Callable
+from typing import NamedTuple
 
 import jax.numpy as jnp
 from jax import lax
@@ -15,6 +16,39 @@ Keys = Float[Array, "rows kv_heads keys dim"]
 Visible = Bool[Array, "rows #kv_heads queries keys"]
 
 
+class Running(NamedTuple):
+    """The weighted values so far, the largest score, and the sum of the weights, in which that score counts as 1."""
+
+    out: Float32[Array, "*heads group queries dim"]
+    peak: Float32[Array, "*heads group queries 1"]
+    total: Float32[Array, "*heads group queries 1"]
+
+    @staticmethod
+    def start(shape: tuple[int, ...]) -> "Running":
+        column = jnp.zeros((*shape[:-1], 1), jnp.float32)
+        return Running(jnp.zeros(shape, jnp.float32), column + MASKED, column)
+
+    def meet(
+        self,
+        q: Float[Array, "*heads group queries dim"],
+        k: Float[Array, "*heads keys dim"],
+        v: Float[Array, "*heads keys dim"],
+        visible: Bool[Array, "*#heads queries keys"] | None = None,
+    ) -> "Running":
+        scores = einsum("...gqd,...kd->...gqk", q, k) * q.shape[-1] ** -0.5
+        if visible is not None:
+            # A zero weight would not cancel a NaN left in an unwritten position.
+            v = jnp.where(visible.any(axis=-2)[..., None], v, 0)
+            scores = jnp.where(visible[..., None, :, :], scores, MASKED)
+        peak = jnp.maximum(self.peak, scores.max(-1, keepdims=True))
+        weights, shrink = jnp.exp(scores - peak), jnp.exp(self.peak - peak)
+        out = shrink * self.out + einsum("...gqk,...kd->...gqd", weights.astype(v.dtype), v)
+        return Running(out, peak, shrink * self.total + weights.sum(-1, keepdims=True))
+
+    def result(self) -> Float32[Array, "*heads group queries dim"]:
+        return self.out / jnp.maximum(self.total, 1)
+
+
 def running_attention(
     q: Float[Array, "rows queries heads dim"],
     kv_heads: int,
@@ -24,18 +58,5 @@ def running_attention(
     """Attend over the keys and values of `load(0)` to `load(steps - 1)`, with float32 scores and sums."""
     rows, queries, heads, dim = q.shape
     q = q.reshape(rows, queries, kv_heads, -1, dim).transpose(0, 2, 3, 1, 4)
-
-    def step(index: Array, carry: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
-        out, peak, total = carry
-        k, v, visible = load(index)
-        # A zero weight would not cancel a NaN left in an unwritten position.
-        v = jnp.where(visible.any(axis=2)[..., None], v, 0)
-        scores = jnp.where(visible[:, :, None], einsum("bhgqd,bhkd->bhgqk", q, k) * dim**-0.5, MASKED)
-        new_peak = jnp.maximum(peak, scores.max(-1, keepdims=True))
-        weights, shrink = jnp.exp(scores - new_peak), jnp.exp(peak - new_peak)
-        out = shrink * out + einsum("bhgqk,bhkd->bhgqd", weights.astype(v.dtype), v)
-        return out, new_peak, shrink * total + weights.sum(-1, keepdims=True)
-
-    column = jnp.zeros((*q.shape[:-1], 1), jnp.float32)
-    out, _, total = lax.fori_loop(0, steps, step, (jnp.zeros(q.shape, jnp.float32), column + MASKED, column))
-    return (out / jnp.maximum(total, 1)).transpose(0, 3, 1, 2, 4).reshape(rows, queries, heads, dim)
+    running = lax.fori_loop(0, steps, lambda index, running: running.meet(q, *load(index)), Running.start(q.shape))
+    return running.result().transpose(0, 3, 1, 2, 4).reshape(rows, queries, heads, dim)

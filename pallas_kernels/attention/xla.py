@@ -5,19 +5,23 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Float, Float32, Int
 
+from pallas_kernels.attention import cpu
 from pallas_kernels.attention.packing import PerRow, map_query_tiles
 from pallas_kernels.attention.pages import PAGE_SIZE, KVPages, product_dtype, read_blocks
 from pallas_kernels.attention.softmax import MASKED, Keys, Visible, running_attention
-from pallas_kernels.dispatch import target_kind
+from pallas_kernels.dispatch import on_cpu
 from pallas_kernels.matmul.dense import einsum
 
 QUERY_TILE = 128
+PAGES_PER_STEP = 8
 
 
 def paged_decode(
     q: Float[Array, "rows heads dim"], cache: KVPages, page_table: Int[Array, "rows pages"], ends: PerRow
 ) -> Float32[Array, "rows heads dim"]:
     """Attend from each row's newest token to the first `ends[row]` positions of its pages."""
+    if on_cpu():
+        return cpu.paged_attention(q, cache, page_table, jnp.arange(len(q)), jnp.minimum(ends, 1), ends - 1, tile=1)
     return _attend(q[:, None], (ends - 1)[:, None], cache, page_table)[:, 0]
 
 
@@ -35,12 +39,9 @@ def paged_prefill(
         return _attend(queries[None], positions[None], cache, page_table[row][None])[0]
 
     tile = min(QUERY_TILE, len(q))
+    if on_cpu():
+        return cpu.paged_attention(q, cache, page_table, starts, lengths, context, tile)
     return map_query_tiles(attend_tile, q, starts, lengths, context, tile, jnp.zeros(q.shape, jnp.float32))
-
-
-def _pages_per_step() -> int:
-    """A CPU wants a step's pages to stay in its cache, and a GPU wants few steps."""
-    return 1 if target_kind() == "cpu" else 8
 
 
 def _attend(
@@ -50,7 +51,7 @@ def _attend(
     page_table: Int[Array, "rows pages"],
 ) -> Float32[Array, "rows queries heads dim"]:
     """The loop over pages stops at the last live position, however wide the page table is."""
-    count, kv_heads = min(_pages_per_step(), page_table.shape[1]), cache.keys.shape[1]
+    count, kv_heads = min(PAGES_PER_STEP, page_table.shape[1]), cache.keys.shape[1]
     span, dtype = count * PAGE_SIZE, product_dtype(q, cache.keys)
 
     def load(step: Array) -> tuple[Keys, Keys, Visible]:

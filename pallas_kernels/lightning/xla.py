@@ -10,7 +10,7 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Float, Float32, Int32
 
-from pallas_kernels.dispatch import target_kind
+from pallas_kernels.dispatch import on_cpu
 from pallas_kernels.lightning.segments import Segments, Sequences, join, read_states, split, within, write_states
 from pallas_kernels.lightning.tiles import TILES
 
@@ -36,7 +36,7 @@ def decode(
     def advance(state: Float32[Array, "*B H D D"], k: Array, v: Array) -> Float32[Array, "*B H D D"]:
         return state + shrink * state + k[..., :, None] * v[..., None, :]
 
-    if target_kind() != "cpu":
+    if not on_cpu():
         states = advance(read_states(pool, initial_index), k, v)
         return _einsum("bhd,bhde->bhe", q, states), write_states(pool, final_index, states)
 

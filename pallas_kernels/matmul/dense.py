@@ -8,8 +8,11 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Float, Float32
 
-from pallas_kernels.compat import WIDENS_BFLOAT16
-from pallas_kernels.matmul.quantized import Weight, round_to_fp8, widen
+from pallas_kernels.dispatch import on_cpu
+from pallas_kernels.matmul import streamed
+from pallas_kernels.matmul.quantized import QuantizedWeight, Weight, round_to_fp8, widen
+
+WIDEN_FROM_ROWS = 64
 
 
 def einsum(subscripts: str, a: Array, b: Array) -> Float32[Array, "..."]:
@@ -23,10 +26,20 @@ def matmul(x: Float[Array, "rows in"], weight: Weight, fp8_activations: bool = F
     if fp8_activations:
         # In float32, because the tensor cores apply both scales after the product and so round neither operand again.
         return matmul(round_to_fp8(x, weight), weight)
-    if WIDENS_BFLOAT16 and x.shape[0] == 1 and x.dtype == jnp.bfloat16:
-        # Only a product with a single row widens the weight first.
-        return matmul(jnp.pad(x, ((0, 1), (0, 0))), weight)[:1]
+    few = 0 < len(x) <= streamed.MOST_ROWS
+    return _streamed(x, weight) if few and streamed.suits(x.dtype, weight) else _dot(x, weight)
+
+
+def _dot(x: Float[Array, "rows in"], weight: Weight) -> Float32[Array, "rows out"]:
+    quantised = isinstance(weight, QuantizedWeight)
+    if on_cpu() and (quantised or (len(x) >= WIDEN_FROM_ROWS and weight.dtype == x.dtype)):
+        # A CPU multiplies in float32 anyway, and is faster if it need not widen as it goes.
+        x = x.astype(jnp.float32)
     return einsum("mk,nk->mn", x, widen(weight, x.dtype))
+
+
+_streamed = jax.custom_jvp(streamed.matmul)
+_streamed.defjvp(lambda primals, tangents: (_streamed(*primals), jax.jvp(_dot, primals, tangents)[1]))
 
 
 class MLPWeights(NamedTuple):

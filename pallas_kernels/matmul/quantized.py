@@ -6,7 +6,9 @@ from typing import NamedTuple
 import jax.numpy as jnp
 from jax import lax
 from jax.typing import DTypeLike
-from jaxtyping import Array, Float, Float32, Shaped, UInt8
+from jaxtyping import Array, Float, Float32, Int8, Shaped, UInt8
+
+from pallas_kernels.dispatch import on_cpu
 
 FP8_MAX = 448.0
 # Keeps the scale of an all-zero group from being zero.
@@ -79,11 +81,24 @@ def widen(weight: Weight, dtype: DTypeLike) -> Float[Array, "*groups out in"]:
     if not isinstance(weight, QuantizedWeight):
         return weight.astype(dtype)
     values, scales, divisor = lax.stop_gradient(weight)
+    if values.dtype == jnp.float8_e4m3fn and on_cpu():
+        values = e4m3_values(lax.bitcast_convert_type(values, jnp.int8))
     values = _unpack(values) if values.dtype == jnp.uint8 else values.astype(jnp.float32)
     scales = scales.astype(jnp.float32) if divisor is None else scales.astype(jnp.float32) / divisor[..., None]
     *groups, rows, columns = scales.shape
     blocks = values.reshape(*groups, rows, values.shape[-2] // rows, columns, -1)
     return (blocks * scales[..., :, None, :, None]).reshape(values.shape).astype(dtype)
+
+
+def e4m3_values(codes: Int8[Array, "*shape"]) -> Float32[Array, "*shape"]:
+    """The exact values of float8_e4m3fn codes, many times faster than a CPU's cast.
+
+    Moved up by seven bits, a code's exponent and mantissa are those of a float16 that is 256 times smaller, subnormals
+    included. Only NaN, whose seven bits are all set, needs the exponent's top bit as well.
+    """
+    bits = (codes.astype(jnp.int16) << 7) & ~0x4000
+    bits |= (bits + 0x80) & 0x4000
+    return lax.bitcast_convert_type(bits, jnp.float16).astype(jnp.float32) * 256
 
 
 def _unpack(packed: UInt8[Array, "*rows half"]) -> Float32[Array, "*rows 2*half"]:

@@ -6,7 +6,7 @@ The cost follows the choices, not the number of experts, and no token is dropped
 
 import functools
 from collections.abc import Callable
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -14,13 +14,16 @@ from jax import lax
 from jaxtyping import Array, Float, Float32, Int
 
 from pallas_kernels.compat import pin_to_loop
+from pallas_kernels.dispatch import on_cpu
+from pallas_kernels.matmul import streamed
 from pallas_kernels.matmul.dense import MLPWeights, SwiGLU, mlp
 from pallas_kernels.matmul.dense import matmul as linear
 from pallas_kernels.matmul.quantized import QuantizedWeight
+from pallas_kernels.runs import Carry, Run, fold_runs, sort_items
 
 __all__ = ["linear", "mlp", "routed_mlp"]
 
-Carry = TypeVar("Carry")
+STREAMED_CHOICES = 16
 
 
 class _Tile(NamedTuple):
@@ -52,11 +55,44 @@ def tiled_mlp(
     activation: SwiGLU,
     fp8_activations: bool = False,
 ) -> Float32[Array, "tokens hidden"]:
+    if size <= streamed.MOST_ROWS and not fp8_activations and streamed.suits(x.dtype, *weights):
+        return _choice_by_choice(x, experts, shares, weights, activation)
+
     def add(out: Array, tile: _Tile) -> Array:
         outputs = mlp(tile.x, tile.weights, activation, fp8_activations)
         return out.at[tile.tokens].add(tile.shares[:, None] * outputs, mode="drop")
 
     return _fold_tiles(add, jnp.zeros(x.shape, jnp.float32), x, experts, shares, weights, size)
+
+
+def _choice_by_choice(x: Array, experts: Array, shares: Array, weights: MLPWeights, activation: SwiGLU) -> Array:
+    """For a CPU and few tokens an expert. In order of expert, a second choice finds its weights still in the cache."""
+    count, size = weights.gate.shape[0], min(experts.size, STREAMED_CHOICES)
+
+    def run(x: Array, experts: Array, shares: Array, weights: MLPWeights) -> Array:
+        product = functools.partial(streamed.pick_matmul, experts=jnp.clip(experts, 0, count - 1))
+        neurons = activation(product(x, weights.gate), product(x, weights.up))
+        outputs = product(neurons.astype(x.dtype), weights.down)
+        return jnp.where(((experts >= 0) & (experts < count))[:, None], shares[:, None] * outputs, 0)
+
+    if experts.size == size:
+        outputs = run(x.repeat(experts.shape[1], axis=0), experts.ravel(), shares.ravel(), weights)
+        return outputs.reshape(*experts.shape, -1).sum(1)
+
+    keys, order = sort_items(_keys(experts, count), size)
+
+    def step(index: Array, out: Array) -> Array:
+        window, choices = (lax.dynamic_slice_in_dim(column, index * size, size) for column in (keys, order))
+        tokens = choices // experts.shape[1]
+        pinned = jax.tree.map(lambda stack: pin_to_loop(stack, index, always=True), weights)
+        outputs = run(x.at[tokens].get(mode="clip"), window, shares.ravel().at[choices].get(mode="clip"), pinned)
+        return out.at[tokens].add(outputs, mode="drop")
+
+    return lax.fori_loop(0, -(-jnp.sum(keys < count) // size), step, jnp.zeros(x.shape, jnp.float32))
+
+
+def _keys(experts: Array, count: int) -> Int[Array, " choices"]:
+    return jnp.where(experts < count, experts, -1).ravel()
 
 
 def _fold_tiles(
@@ -68,31 +104,21 @@ def _fold_tiles(
     weights: MLPWeights,
     size: int,
 ) -> Carry:
-    count, per_token = weights.gate.shape[0], experts.shape[1]
-    # Skipped choices sort last, and a tile more of them lets the final tile be sliced whole.
-    keys = jnp.pad(
-        jnp.where((experts >= 0) & (experts < count), experts, count).ravel(), (0, size), constant_values=count
-    )
-    keys, order = lax.sort_key_val(keys, jnp.arange(len(keys)))
-
-    def step(state: tuple[Array, Carry]) -> tuple[Array, Carry]:
-        first, carry = state
-        window = lax.dynamic_slice_in_dim(keys, first, size)
-        expert, filled = window[0], window == window[0]
-        choices = jnp.where(filled, lax.dynamic_slice_in_dim(order, first, size), experts.size)
-        tokens = choices // per_token
+    def step(carry: Carry, run: Run) -> Carry:
+        tokens = run.members // experts.shape[1]
         tile = _Tile(
-            expert=expert,
-            choices=choices,
+            expert=run.key,
+            choices=run.members,
             tokens=tokens,
-            x=pin_to_loop(x, first).at[tokens].get(mode="fill", fill_value=0),
-            shares=shares.ravel().at[choices].get(mode="fill", fill_value=0),
-            weights=jax.tree.map(lambda stack: pin_to_loop(stack, first)[expert], weights),
+            x=pin_to_loop(x, run.key).at[tokens].get(mode="fill", fill_value=0),
+            shares=shares.ravel().at[run.members].get(mode="fill", fill_value=0),
+            weights=jax.tree.map(lambda stack: pin_to_loop(stack, run.key)[run.key], weights),
         )
-        return first + filled.sum(), visit(carry, tile)
+        return visit(carry, tile)
 
-    total = jnp.sum(keys < count)
-    return lax.while_loop(lambda state: state[0] < total, step, (jnp.int32(0), start))[1]
+    # A CPU pays for every row of padding, and a GPU for every step.
+    small = size // 4 if size >= 64 and on_cpu() else None
+    return fold_runs(step, start, _keys(experts, weights.gate.shape[0]), size, small)
 
 
 def _forward(

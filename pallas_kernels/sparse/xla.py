@@ -9,7 +9,9 @@ from jaxtyping import Array, Float, Float32, Int, Shaped
 from pallas_kernels.attention.packing import PerRow, locate_tokens, map_query_tiles
 from pallas_kernels.attention.pages import PAGE_SIZE, KVPages, gather, product_dtype, read_blocks
 from pallas_kernels.attention.softmax import Keys, Visible, running_attention
-from pallas_kernels.matmul.dense import einsum
+from pallas_kernels.dispatch import on_cpu
+from pallas_kernels.matmul.dense import matmul
+from pallas_kernels.sparse.cpu import attend_by_block
 
 SELECTION_TILE = 128
 SELECTION_PAGES = 32
@@ -56,7 +58,9 @@ def _select(
 
     def step(index: Array, best: tuple[Array, Array]) -> tuple[Array, Array]:
         keys = gather(index_keys, (pages.at[index * count + jnp.arange(count)].get(mode="clip"),), index)
-        scores = einsum("qhd,kd->qhk", q.astype(dtype), keys.reshape(span, -1).astype(dtype))
+        scores = matmul(q.reshape(-1, q.shape[-1]).astype(dtype), keys.reshape(span, -1).astype(dtype))
+        if on_cpu():
+            scores = lax.optimization_barrier(scores)  # Fused with the maximum, the product runs at half its speed.
         scores = scores.reshape(*q.shape[:2], -1, rule.block_size).max(-1)
         blocks = index * scores.shape[-1] + jnp.arange(scores.shape[-1], dtype=jnp.int32)
         # The only block that is partly in the future is the query's own, which is forced, so whole blocks can be
@@ -90,6 +94,8 @@ def sparse_attention(
     tile, per_page, dtype = min(ATTENTION_TILE, tokens), PAGE_SIZE // block_size, product_dtype(q, cache.keys)
     rows, positions = locate_tokens(tokens, starts, lengths, context)
     blocks = jnp.where(blocks <= positions[:, None, None] // block_size, blocks, -1)
+    if on_cpu() and tokens > len(starts):
+        return attend_by_block(q, cache, blocks, page_table, rows, positions, block_size)
 
     def attend_tile(index: Array, out: Array) -> Array:
         # The last tile overlaps the one before it, and writes the same results there.

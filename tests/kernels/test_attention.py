@@ -8,9 +8,10 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from pallas_kernels.attention import empty_pages, paged_decode, paged_prefill, selection, write_pages, xla
+from pallas_kernels.attention import cpu, empty_pages, paged_decode, paged_prefill, selection, write_pages, xla
 from pallas_kernels.attention.tiles import TILES
 from tests.interpreter import needs_pallas, race_free
+from tests.kernels.forms import gpu_forms
 from tests.kernels.paged import DIM, HEADS, KV_HEADS, attention, random_contents, scattered_cache, stored_contents
 
 BF16, F16, F32, E4M3, E5M2 = jnp.bfloat16, jnp.float16, jnp.float32, jnp.float8_e4m3fn, jnp.float8_e5m2
@@ -18,10 +19,10 @@ BOUND = 0.005
 INTERPRETED = [pytest.mark.interpreted, needs_pallas]
 
 
-@pytest.fixture(params=["xla", pytest.param("pallas", marks=INTERPRETED)])
+@pytest.fixture(params=["xla", "xla for a GPU", pytest.param("pallas", marks=INTERPRETED)])
 def kernels(request):
-    with race_free() if request.param == "pallas" else contextlib.nullcontext():
-        yield request.param
+    with {"xla": contextlib.nullcontext, "xla for a GPU": gpu_forms, "pallas": race_free}[request.param]():
+        yield request.param.split()[0]
 
 
 @pytest.fixture
@@ -29,7 +30,8 @@ def retile(monkeypatch):
     """Set tile sizes, which are read when an op is traced. `xla_pages` is the XLA version's pages a step."""
 
     def apply(xla_pages=1, **sizes):
-        monkeypatch.setattr(xla, "_pages_per_step", lambda: xla_pages)
+        monkeypatch.setattr(xla, "PAGES_PER_STEP", xla_pages)
+        monkeypatch.setattr(cpu, "SPAN_PAGES", xla_pages + 1)
         for name, size in sizes.items():
             monkeypatch.setattr(TILES, name, size)
         jax.clear_caches()

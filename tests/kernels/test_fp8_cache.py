@@ -30,7 +30,7 @@ def read_keys(cache):
 @pytest.mark.parametrize("writer", ["cpu", "gpu"])
 @pytest.mark.parametrize("dtype", FORMATS)
 def test_the_bytes_are_those_of_ml_dtypes(dtype, writer, monkeypatch):
-    monkeypatch.setattr(compat, "target_kind", lambda: writer)
+    monkeypatch.setattr(compat, "on_cpu", lambda: writer == "cpu")
     random, limit = np.random.RandomState(0), float(ml_dtypes.finfo(dtype).max)
     x = np.float32(random.randn(100, 64) * 10.0 ** random.uniform(-6, 6, (100, 1)))
     cache = written(x, dtype)

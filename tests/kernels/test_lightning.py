@@ -182,7 +182,7 @@ def test_decode_matches_the_recurrence_in_place_forked_fresh_and_padded(version)
 
 
 def test_the_xla_decode_for_gpus_does_too(monkeypatch):
-    monkeypatch.setattr(xla, "target_kind", lambda: "NVIDIA A100")
+    monkeypatch.setattr(xla, "on_cpu", lambda: False)
     check_decode("float32", lambda *inputs: jax.device_get(jax.jit(xla.decode)(*inputs)))
 
 

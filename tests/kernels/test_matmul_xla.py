@@ -5,7 +5,9 @@ import pytest
 
 from pallas_kernels.matmul import xla
 from pallas_kernels.matmul.dense import MLPWeights, SwiGLU, matmul
-from pallas_kernels.matmul.quantized import QuantizedWeight, widen
+from pallas_kernels.matmul.quantized import QuantizedWeight, e4m3_values, widen
+from pallas_kernels.runs import fold_runs
+from tests.kernels.test_matmul import exact, one, stacks
 
 TOKENS, HIDDEN, WIDTH = 37, 8, 12
 random = np.random.RandomState(0)
@@ -25,9 +27,9 @@ def experts(count):
     )
 
 
-@pytest.mark.parametrize("size", [1, 8])
+@pytest.mark.parametrize("size", [1, 8, 64])
 @pytest.mark.parametrize("routing", ROUTINGS)
-def test_routed_experts_match_a_float64_loop(routing, size):
+def test_routed_experts_match_a_float64_loop(routing, size, forms):
     chosen, weights, expected = ROUTINGS[routing], experts(5), np.zeros(X.shape)
     for (token, choice), expert in np.ndenumerate(chosen):
         if 0 <= expert < 5:
@@ -46,6 +48,12 @@ def test_the_work_follows_the_choices_and_not_the_number_of_experts(count):
     chosen = ROUTINGS["random"]
     fold = jax.jit(lambda *args: xla._fold_tiles(lambda tiles, _: tiles + 1, 0, *args, 8))
     assert fold(X, chosen, SHARES, experts(count)) == np.ceil(np.bincount(chosen.ravel()) / 8).sum()
+
+
+def test_what_would_half_fill_a_tile_goes_in_small_ones():
+    keys = np.random.RandomState(0).permutation(np.repeat([-1, 0, 2, 3, 7], [5, 9, 8, 19, 1]))
+    rows = fold_runs(lambda rows, run: rows.at[run.key].add(len(run.members)), jnp.zeros(8, int), keys, 16, small=4)
+    assert rows.tolist() == [16, 0, 8, 20, 0, 0, 0, 4]
 
 
 def test_each_block_of_a_quantised_weight_has_its_own_scale():
@@ -67,9 +75,36 @@ def test_mxfp8_scales_are_powers_of_two_and_nvfp4_codes_unpack_low_nibble_first(
 
 
 @pytest.mark.parametrize("dtype", [jnp.float8_e4m3fn, jnp.bfloat16])
-def test_only_the_chosen_experts_are_ever_widened(dtype):
+@pytest.mark.parametrize(("tokens", "size"), [(1, 1), (TOKENS, 4), (TOKENS, 8), (TOKENS, 64)])
+def test_only_the_chosen_experts_are_ever_widened(dtype, tokens, size):
     stack = jax.ShapeDtypeStruct((256, 128, 128), dtype)
     weight = QuantizedWeight(stack, np.ones((256, 1, 1), np.float32)) if dtype == jnp.float8_e4m3fn else stack
-    arguments = np.ones((TOKENS, 128), jnp.bfloat16), ROUTINGS["random"], SHARES, MLPWeights(weight, weight, weight)
-    compiled = jax.jit(xla.tiled_mlp, static_argnums=(4, 5)).lower(*arguments, 8, SwiGLU()).compile()
-    assert compiled.memory_analysis().temp_size_in_bytes < stack.size / 4
+    rows = np.ones((tokens, 128), jnp.bfloat16), ROUTINGS["random"][:tokens], SHARES[:tokens]
+    lowered = jax.jit(xla.tiled_mlp, static_argnums=(4, 5)).lower(*rows, MLPWeights(*[weight] * 3), size, SwiGLU())
+    assert lowered.compile().memory_analysis().temp_size_in_bytes < stack.size / 4
+
+
+def test_every_e4m3_code_widens_to_its_own_value():
+    codes = np.arange(256, dtype=np.uint8)
+    found, expected = jax.jit(e4m3_values)(codes.view(np.int8)), np.float32(codes.view(jnp.float8_e4m3fn))
+    np.testing.assert_array_equal(found, expected)
+    assert np.signbit(found[128])
+
+
+@pytest.mark.parametrize("rows", [1, 4, 5, 64])
+@pytest.mark.parametrize(
+    ("name", "columns"),
+    [("bfloat16", 768), ("float16", 136), ("float32", 7), ("FP8 blocks", 1152), ("MXFP8", 96), ("NVFP4", 32)],
+)
+def test_products_of_few_and_many_rows_are_exact_to_float32(name, columns, rows):
+    weights = stacks(name, columns, 256)
+    x = np.random.RandomState(0).randn(rows, columns).astype(name if "float" in name else jnp.bfloat16)
+    expected = np.float64(x) @ exact(one(weights.gate, 2)).T
+    np.testing.assert_allclose(jax.jit(matmul)(x, one(weights.gate, 2)), expected, atol=2e-5)
+
+
+def test_a_product_of_few_rows_has_the_gradients_of_a_dot():
+    weight, d_out = experts(1).gate[0], np.float32(np.random.RandomState(1).randn(2, WIDTH))
+    d_x, d_weight = jax.vjp(matmul, X[:2], weight)[1](d_out)
+    np.testing.assert_allclose(d_x, d_out @ weight, atol=1e-5)
+    np.testing.assert_allclose(d_weight, d_out.T @ X[:2], atol=1e-5)

@@ -58,7 +58,7 @@ def _short_spans():
     [RULE, {"block_size": 128, "top_blocks": 2}, RULE | {"top_blocks": 5, "init_blocks": 1, "local_blocks": 2}],
     ids=str,
 )
-def test_packed_prefill_with_gaps_prefixes_and_nan_in_unused_memory(rule):
+def test_packed_prefill_with_gaps_prefixes_and_nan_in_unused_memory(rule, forms):
     random = np.random.RandomState(0)
     spans = np.array([[2, 5, 5, 140, 440], [1, 0, 130, 300, 5], [0, 0, 127, 300, 0]])
     sequences, (q, index_q) = random_contents(random, spans[1] + spans[2]), queries(random, 450)
@@ -72,7 +72,7 @@ def test_packed_prefill_with_gaps_prefixes_and_nan_in_unused_memory(rule):
     assert np.abs(out[140:440] - attention(q[140:440], *sequences[3][:2])).max() > 0.1
 
 
-def test_decode_around_block_page_and_budget_edges():
+def test_decode_around_block_page_and_budget_edges(forms):
     random, totals = np.random.RandomState(0), np.array([0, 1, 15, 16, 17, 63, 64, 65, 127, 128, 129, 600])
     spans = np.array([np.arange(len(totals)), totals > 0, np.maximum(totals - 1, 0)])
     arguments = random_contents(random, totals), *queries(random, len(totals)), spans, RULE
@@ -94,13 +94,15 @@ def test_each_group_has_its_own_blocks_and_ties_go_to_the_earliest(tokens):
     assert blocks[-1].tolist() == [[5, 7, 9, 37], [0, 1, 20, 37]]
 
 
-def test_negative_blocks_are_skipped_wherever_they_stand():
+@pytest.mark.parametrize("tokens", [1, 3], ids=["decode", "prefill"])
+def test_negative_blocks_are_skipped_wherever_they_stand(tokens):
     random = np.random.RandomState(0)
-    (sequence,), (q, _) = random_contents(random, [256]), queries(random, 1)
+    (sequence,), (q, _) = random_contents(random, [256]), queries(random, tokens)
     cache, table = scattered_cache([sequence])
-    blocks = np.array([[[-1, 3, -1], [-1, -1, -1]]])
-    out = sparse_attention(q, cache, blocks, table, *np.array([[0], [1], [255]]), block_size=16)
-    np.testing.assert_allclose(out[:, :3], attention(q, sequence.k[48:64], sequence.v[48:64])[:, :3], atol=1e-5)
+    blocks = np.array([[[-1, 3, -1], [-1, -1, -1]]] * tokens)
+    out = sparse_attention(q, cache, blocks, table, *np.array([[0], [tokens], [256 - tokens]]), block_size=16)
+    expected = np.concatenate([attention(each[None], sequence.k[48:64], sequence.v[48:64]) for each in q])
+    np.testing.assert_allclose(out[:, :3], expected[:, :3], atol=1e-5)
     assert not out[:, 3:].any()
 
 

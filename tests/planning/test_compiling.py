@@ -36,7 +36,7 @@ def _compiler(monkeypatch):
 def test_a_decode_step_at_full_depth_is_as_planned(config, count, quantize, collectives, record_property):
     deployment = deploy(config, count, quantize=quantize)
     step, layers = compile_step(deployment, "decode"), deployment.config.num_layers
-    record_property("compiled", step)
+    record_property("compiled", repr(step))
     assert faults(step, make_plan(deployment), layers) == []
     assert sum(step.collectives.values()) == collectives + 2
     assert step.kernel_launches >= 3 * layers

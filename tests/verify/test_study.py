@@ -30,7 +30,7 @@ def test_feeding_transformers_in_strides_is_decoding(runs, folder, record_proper
         )
         for stride in (1, 250)
     )
-    record_property("error, one at a time and in strides", (single, strided))
+    record_property("error, one at a time and in strides", (float(single), float(strided)))
     assert strided == pytest.approx(single, rel=0.05)
 
 

@@ -1,0 +1,77 @@
+"""What this CPU can do at best, and how much of that a model needs."""
+
+import math
+import os
+import re
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from convert.config import ModelConfig
+from convert.names import is_stacked
+from convert.tensors import expected_tensors
+
+
+class Limits(NamedTuple):
+    bytes_per_second: float
+    flops: float
+
+
+def describe() -> str:
+    name, *_ = re.findall(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text()) or ["an unnamed CPU"]
+    return f"{len(os.sched_getaffinity(0))} cores of {name}"
+
+
+def measure_limits() -> Limits:
+    """The fastest of several sums over 256 MB, and of several float32 products in XLA and in NumPy."""
+
+    def fastest(call: Callable[[], Any]) -> float:
+        times = []
+        for _ in range(8):
+            began = time.perf_counter()
+            jax.block_until_ready(call())
+            times.append(time.perf_counter() - began)
+        return min(times)
+
+    large, square = jnp.ones((2**14, 2**12)), np.ones((1024, 1024), np.float32)
+    on_device = jnp.asarray(square)
+    product = min(fastest(lambda: square @ square), fastest(lambda: on_device @ on_device))
+    return Limits(large.nbytes / fastest(lambda: large.sum(1)), 2 * len(square) ** 3 / product)
+
+
+def _attended(config: ModelConfig, mixer: str, context: int) -> int:
+    budget = config.sparse.top_blocks * config.sparse.block_size if config.sparse and mixer == "sparse" else context
+    return min(context, budget)
+
+
+def prefill_flops(config: ModelConfig, length: int) -> float:
+    """A token's share of a prompt's matrix products, without padding or anything that the causal mask hides."""
+    share = config.experts_per_token / config.num_experts
+    layers = {name: spec for name, spec in expected_tensors(config).items() if name.startswith("layers.")}
+    total = 2 * sum(math.prod(spec.shape) * (share if is_stacked(name) else 1) for name, spec in layers.items())
+    for mixer in config.mixers:
+        keys = np.mean([_attended(config, mixer, context + 1) for context in range(length)])
+        total += 4 * config.num_heads * config.head_dim * (config.head_dim if mixer == "lightning" else keys)
+        if config.sparse and mixer == "sparse":
+            total += config.num_kv_heads * config.sparse.index_dim * length
+    return float(total)
+
+
+def decode_bytes(config: ModelConfig, context: int, batch: int) -> float:
+    """A token's share of what a step must read, if routing is uniform."""
+    share = 1 - (1 - config.experts_per_token / config.num_experts) ** batch
+    tensors = {name: spec for name, spec in expected_tensors(config).items() if not name.startswith("embed")}
+    total = sum(spec.nbytes * (share if is_stacked(name) else 1) for name, spec in tensors.items()) / batch
+    for mixer in config.mixers:
+        if mixer == "lightning":
+            total += 4 * config.num_heads * config.head_dim**2
+        else:
+            total += 4 * config.num_kv_heads * config.head_dim * _attended(config, mixer, context)
+        if config.sparse and mixer == "sparse":
+            total += 2 * config.sparse.index_dim * context
+    return total

@@ -1,0 +1,59 @@
+"""This project, through `LLM.generate` with its default settings and MiniMax's advised sampling."""
+
+import statistics
+import time
+from pathlib import Path
+from typing import Any
+
+import jax
+import numpy as np
+from jaxtyping import Float32, Int
+
+from benchmarks.cpu.runner import Prompts, Rates
+from minimax_jax import LLM, RequestOutput, SamplingParams
+from minimax_jax.engine.sizing import Limits, footprint
+from minimax_jax.loading import LoadOptions, open_model
+
+
+class Runner:
+    def __init__(self, folder: Path, compilation_cache: Path, **options: Any) -> None:
+        jax.config.update("jax_compilation_cache_dir", str(compilation_cache))
+        self.folder, self.llm = folder, LLM(folder, **options)
+
+    def _generate(self, prompts: Prompts, tokens: int) -> list[RequestOutput]:
+        params = SamplingParams(temperature=1.0, top_p=0.95, top_k=40, max_tokens=tokens, ignore_eos=True)
+        return self.llm.generate([{"prompt_token_ids": prompt} for prompt in prompts], params)
+
+    def run(self, prompts: Prompts, steps: int, time_prefill: bool = True) -> Rates:
+        began = time.monotonic()
+        results = self._generate(prompts, steps + 1)
+        ended, first = time.monotonic(), min(result.metrics.first_token_time for result in results)
+        return Rates(prompts.size / (first - began), steps * len(prompts) / (ended - first))
+
+    def first_token_at(self, prompts: Prompts) -> float:
+        self._generate(prompts, 1)
+        return time.time()
+
+    def last_logits(self, prompt: Int[np.ndarray, " length"]) -> Float32[np.ndarray, " vocab"]:
+        return self.llm.logits(prompt.tolist())[-1]
+
+    def held_bytes(self) -> tuple[int, int]:
+        """The weights, and the cache with its lightning states."""
+        needs = footprint(open_model(self.folder, LoadOptions())[1], Limits())
+        return needs.weights, needs.states + needs.page * self.llm._engine.capacity.pages
+
+    def idle_steps(self, prompts: Prompts, steps: int) -> float:
+        """The share of decode steps that had ended before the host had launched the next, leaving the device idle."""
+        runner, late, last = self.llm._engine.runner, [], []
+        step = runner.programs.step
+
+        def watched(*arguments: Any, decode: bool) -> Any:
+            state, outputs = step(*arguments, decode=decode)
+            late.extend(tokens.is_ready() for tokens in last)
+            last[:] = [outputs.tokens] * decode
+            return state, outputs
+
+        runner.programs.step = watched
+        self._generate(prompts, steps + 1)
+        runner.programs.step = step
+        return statistics.mean(late)
