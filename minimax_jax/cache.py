@@ -2,10 +2,12 @@
 
 import functools
 import math
+from collections.abc import Callable
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+from jax.experimental.buffer_callback import buffer_callback
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from jax.typing import DTypeLike
 from jaxtyping import Array, Float32
@@ -64,6 +66,25 @@ def allocate(described: Any) -> Any:
         )
 
     return jax.tree.map(zeros, described)
+
+
+def reserve(described: Any) -> Any:
+    """Arrays that may hold anything. A CPU leaves them untouched, so that they take memory only as they are used."""
+
+    def make(array: jax.ShapeDtypeStruct) -> Array:
+        on_host = next(iter(array.sharding.device_set)).platform == "cpu"
+        return _untouched(array)() if on_host and array.size else allocate(array)
+
+    return jax.tree.map(make, described)
+
+
+@functools.lru_cache(maxsize=8)
+def _untouched(array: Any) -> Callable[[], Array]:
+    mesh, spec = array.sharding.mesh, array.sharding.spec
+    part = buffer_callback(lambda *_: None, jax.ShapeDtypeStruct(array.sharding.shard_shape(array.shape), array.dtype))
+    return jax.jit(
+        jax.shard_map(part, mesh=mesh, in_specs=(), out_specs=spec, check_vma=False), out_shardings=array.sharding
+    )
 
 
 def bytes_per_device(tree: Any) -> int:

@@ -8,7 +8,7 @@ import jax
 import numpy as np
 from jaxtyping import Float32, Int
 
-from minimax_jax.cache import allocate, pages_for
+from minimax_jax.cache import allocate, pages_for, reserve
 from minimax_jax.engine import steps
 from minimax_jax.engine.buckets import Bucket, make_buckets
 from minimax_jax.engine.packing import has_penalty, pack
@@ -27,7 +27,7 @@ class Runner:
         self.config = model.config
         self.hosts = hosts
         self.programs = Programs(model, capacity)
-        self.state: steps.State = allocate(self.programs.state)
+        self.state: steps.State = self._new_state()
         self.buckets = make_buckets(capacity.max_num_seqs, capacity.max_num_batched_tokens)
         self.table_width = pages_for(capacity.max_model_len)
         self._inputs_structure: Any = jax.tree.structure(pack([], self.buckets[0], self.table_width))
@@ -63,11 +63,15 @@ class Runner:
     def recover(self) -> None:
         """Replace the state if a step took it by donation and was interrupted before handing it back."""
         if any(array.is_deleted() for array in jax.tree.leaves(self.state)):
-            self.state = allocate(self.programs.state)
+            self.state = self._new_state()
 
     def follow(self) -> None:
         """Run each program that process 0 runs, until it finishes."""
         self.hosts.follow(self._execute)
+
+    def _new_state(self) -> steps.State:
+        described = self.programs.state
+        return allocate(described._replace(caches=()))._replace(caches=reserve(described.caches))
 
     def _step(self, chunks: list[Chunk], bucket: Bucket) -> steps.Outputs:
         inputs = pack(chunks, bucket, self.table_width)

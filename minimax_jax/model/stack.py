@@ -24,6 +24,7 @@ Caches = TypeVar("Caches", LayerCaches, None)
 REPLICATED = PartitionSpec()
 
 # Layers of one kind have one pytree structure, so each kind is traced once however deep the model is.
+# XLA must inline them early, as it does by default: across a call that it keeps, it copies the caches.
 _run_block = jax.jit(Block.__call__)
 
 
