@@ -11,7 +11,7 @@ from pallas_kernels.attention.pages import PAGE_SIZE, KVPages, read_blocks
 from pallas_kernels.attention.softmax import Running
 from pallas_kernels.runs import Run, fold_runs
 
-TILE = 128
+TILE = 256
 
 
 def attend_by_block(
@@ -27,7 +27,7 @@ def attend_by_block(
     # One sequence's block in one head is one key, and a query is one token's group of heads.
     places = len(page_table), page_table.shape[1] * per_page, kv_heads
     keys = (rows[:, None, None] * places[1] + blocks) * kv_heads + jnp.arange(kv_heads)[:, None]
-    queries = q.reshape(tokens * kv_heads, -1, q.shape[-1])
+    queries = q.astype(jnp.float32).reshape(tokens * kv_heads, -1, q.shape[-1])
 
     def visit(running: Running, run: Run) -> Running:
         row, block, head = jnp.unravel_index(run.key, places)
@@ -42,8 +42,9 @@ def attend_by_block(
         def put(x: Array, new: Array) -> Array:
             return x.at[owners].set(new.reshape(-1, *x.shape[1:]), mode="drop")
 
-        after = jax.tree.map(take, running).meet(take(queries).astype(jnp.float32), k, v, visible)
+        after = jax.tree.map(take, running).meet(take(queries), k, v, visible)
         return jax.tree.map(put, running, after)
 
     keys = jnp.where(blocks >= 0, keys, -1).ravel()
-    return fold_runs(visit, Running.start(queries.shape), keys, min(TILE, tokens)).result().reshape(q.shape)
+    sizes = (TILE, TILE // 4) if tokens >= TILE else (min(TILE // 4, tokens),)
+    return fold_runs(visit, Running.start(queries.shape), keys, *sizes).result().reshape(q.shape)
