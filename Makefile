@@ -3,7 +3,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 
-.PHONY: demo test lint gpu-check
+.PHONY: demo test lint bench gpu-check
 
 demo: $(VENV)/.demo
 	$(BIN)/minimax-jax demo $(ARGS)
@@ -16,6 +16,12 @@ lint: $(VENV)/.lint
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+# llama.cpp is built for this CPU, which takes some minutes. A peer that fails to install is reported as missing.
+bench: $(VENV)/.demo
+	-$(INSTALL) torch
+	-CMAKE_ARGS="-DGGML_NATIVE=ON -DLLAVA_BUILD=OFF" $(INSTALL) --no-binary llama-cpp-python gguf llama-cpp-python
+	$(BIN)/python -m benchmarks.cpu $(ARGS)
 
 # A GPU machine may have no network, so a Python that already has the packages is used as it is.
 gpu-check:

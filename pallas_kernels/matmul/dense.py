@@ -31,8 +31,7 @@ def matmul(x: Float[Array, "rows in"], weight: Weight, fp8_activations: bool = F
 
 
 def _dot(x: Float[Array, "rows in"], weight: Weight) -> Float32[Array, "rows out"]:
-    quantised = isinstance(weight, QuantizedWeight)
-    if on_cpu() and (quantised or (len(x) >= WIDEN_FROM_ROWS and weight.dtype == x.dtype)):
+    if on_cpu() and (isinstance(weight, QuantizedWeight) or (len(x) >= WIDEN_FROM_ROWS and weight.dtype == x.dtype)):
         # A CPU multiplies in float32 anyway, and is faster if it need not widen as it goes.
         x = x.astype(jnp.float32)
     return einsum("mk,nk->mn", x, widen(weight, x.dtype))

@@ -88,6 +88,25 @@ def test_ctrl_c_in_a_step_harms_no_other_request(llm, monkeypatch, moment):
     assert text + "".join(stream) == expected
 
 
+def test_a_decode_step_is_launched_before_the_last_is_read(llm, monkeypatch):
+    runner, unread = llm._engine.runner, []
+    real = runner.run
+    monkeypatch.setattr(
+        runner, "run", lambda chunks, decode: unread.append(chunks[0].sequence.unread) or real(chunks, decode=decode)
+    )
+    (result,) = llm.generate("Hello", greedy(5))
+    assert unread == [0, 0, 1, 1, 1]
+    assert result.metrics.arrival_time < result.metrics.first_token_time < result.metrics.finished_time
+
+
+def test_the_step_after_a_stop_token_leaves_no_trace(llm):
+    prompts = random_prompts([126, 3, 40, 127, 9, 60, 1, 30, 125])
+    replies = token_ids(solo(llm, prompts, [greedy(12, frequency_penalty=1)] * len(prompts)))
+    stops = [reply[place + 1] for place, reply in enumerate(replies)]
+    results = llm.generate(prompts, [greedy(12, frequency_penalty=1, stop_token_ids=[stop]) for stop in stops])
+    assert token_ids(results) == [reply[: reply.index(stop) + 1] for reply, stop in zip(replies, stops, strict=True)]
+
+
 def test_a_warm_engine_compiles_nothing(checkpoint):
     llm = small_llm(checkpoint("hybrid"), tensor_parallel_size=4)
     with compilations() as warming:
