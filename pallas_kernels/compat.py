@@ -16,7 +16,10 @@ WIDENS_BFLOAT16 = jax.__version_info__ < (0, 11)
 
 
 def pin_to_loop(array: Array, counter: Int[Array, ""], always: bool = False) -> Array:
-    """Tie `array` to a loop's counter, so that XLA cannot hoist a widened copy of it out of the loop."""
+    """Tie `array` to a loop's counter, so that XLA cannot hoist a widened copy of it out of the loop.
+
+    With `always`, it is tied whatever its dtype, for a loop that views it as another.
+    """
     widens = on_cpu() and (always or array.dtype.itemsize == 1 or WIDENS_BFLOAT16)
     return jax.lax.optimization_barrier((array, counter))[0] if widens else array
 

@@ -1,6 +1,7 @@
 """A loop over items in order of their keys, a tile of items with one key at a time."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import NamedTuple, TypeVar
 
 import jax.numpy as jnp
@@ -30,7 +31,7 @@ def fold_runs(
     """Visit every item whose key is not negative. With `small`, what would half fill a tile goes in tiles that size."""
     ordered, order = sort_items(keys, size)
 
-    def step(state: tuple[Array, Carry], size: int) -> tuple[Array, Carry]:
+    def step(size: int, state: tuple[Array, Carry]) -> tuple[Array, Carry]:
         first, carry = state
         window, members = (lax.dynamic_slice_in_dim(column, first, size) for column in (ordered, order))
         filled = window == window[0]
@@ -39,14 +40,12 @@ def fold_runs(
     def unfinished(state: tuple[Array, Carry]) -> Array:
         return ordered[state[0]] != SKIPPED
 
-    def in_both_sizes(state: tuple[Array, Carry]) -> tuple[Array, Carry]:
-        def plenty(state: tuple[Array, Carry]) -> Array:
-            return ordered[state[0] + size // 2] == ordered[state[0]]
+    def plenty(state: tuple[Array, Carry]) -> Array:
+        return ordered[state[0] + size // 2] == ordered[state[0]]
 
-        state = lax.while_loop(lambda state: unfinished(state) & plenty(state), lambda state: step(state, size), state)
-        return lax.while_loop(
-            lambda state: unfinished(state) & ~plenty(state), lambda state: step(state, small or size), state
-        )
+    def in_both_sizes(small: int, state: tuple[Array, Carry]) -> tuple[Array, Carry]:
+        state = lax.while_loop(lambda state: unfinished(state) & plenty(state), partial(step, size), state)
+        return lax.while_loop(lambda state: unfinished(state) & ~plenty(state), partial(step, small), state)
 
-    body = in_both_sizes if small else lambda state: step(state, size)
+    body = partial(in_both_sizes, small) if small else partial(step, size)
     return lax.while_loop(unfinished, body, (jnp.int32(0), start))[1]

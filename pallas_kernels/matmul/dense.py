@@ -12,8 +12,6 @@ from pallas_kernels.dispatch import on_cpu
 from pallas_kernels.matmul import streamed
 from pallas_kernels.matmul.quantized import QuantizedWeight, Weight, round_to_fp8, widen
 
-WIDEN_FROM_ROWS = 64
-
 
 def einsum(subscripts: str, a: Array, b: Array) -> Float32[Array, "..."]:
     """Float32 operands ask for full precision, which a GPU would otherwise cut to TF32."""
@@ -31,10 +29,16 @@ def matmul(x: Float[Array, "rows in"], weight: Weight, fp8_activations: bool = F
 
 
 def _dot(x: Float[Array, "rows in"], weight: Weight) -> Float32[Array, "rows out"]:
-    if on_cpu() and (isinstance(weight, QuantizedWeight) or (len(x) >= WIDEN_FROM_ROWS and weight.dtype == x.dtype)):
-        # A CPU multiplies in float32 anyway, and is faster if it need not widen as it goes.
+    if on_cpu() and _worth_widening(x, weight):
         x = x.astype(jnp.float32)
     return einsum("mk,nk->mn", x, widen(weight, x.dtype))
+
+
+def _worth_widening(x: Float[Array, "rows in"], weight: Weight) -> bool:
+    """A CPU multiplies in float32 anyway, and a fifth faster from a copy that is wide already and fits its cache."""
+    if isinstance(weight, QuantizedWeight):
+        return True
+    return weight.dtype == x.dtype and len(x) >= 128 and weight.size <= 2**22
 
 
 _streamed = jax.custom_jvp(streamed.matmul)

@@ -18,7 +18,7 @@ from pallas_kernels.dispatch import on_cpu
 from pallas_kernels.matmul.quantized import QuantizedWeight, Weight, e4m3_values
 
 MOST_ROWS = 4
-"""Each row is multiplied by itself. From here on a dot, which shares its loads between rows, is faster."""
+"""Each row is multiplied by itself. Beyond this a dot, which shares its loads between rows, is faster."""
 # LLVM vectorises the first loop only if it can unroll the sum whole, which it does up to a size.
 _PLAIN_RANGES, _SCALED_RANGES = 16, 8
 _LANES = 32
@@ -28,9 +28,9 @@ def suits(dtype: DTypeLike, *weights: Weight) -> bool:
     """Whether rows of this dtype can meet these weights here."""
 
     def readable(weight: Weight) -> bool:
-        return (
-            weight.values.dtype == jnp.float8_e4m3fn if isinstance(weight, QuantizedWeight) else weight.dtype == dtype
-        )
+        if isinstance(weight, QuantizedWeight):
+            return weight.values.dtype == jnp.float8_e4m3fn
+        return weight.dtype == dtype
 
     return on_cpu() and all(map(readable, weights))
 

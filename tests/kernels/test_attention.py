@@ -178,10 +178,15 @@ def test_a_token_with_no_page_is_not_written():
     assert not write_pages(empty_pages(2, KV_HEADS, DIM, F32), ones, ones, nowhere, nowhere).keys.any()
 
 
-if __name__ == "__main__":
+@gpu_forms()
+def print_errors():
     for dtype, stored in [(BF16, BF16), (F16, F16), (BF16, E4M3), (F16, E5M2)]:
         prefill = Problem(PACKED, 397, dtype=dtype, stored=stored)
         decode = Problem.decoding(EDGES, group=6, dtype=dtype, stored=stored)
         errors = [prefill.error(prefill.prefill(choice)) for choice in ("xla", "pallas")]
         errors += [decode.error(decode.decode(choice)) for choice in ("xla", "pallas")]
         print("", jnp.dtype(dtype), jnp.dtype(stored), *(f"{error:.1e}" for error in errors), "", sep=" | ")
+
+
+if __name__ == "__main__":
+    print_errors()

@@ -13,6 +13,7 @@ import pytest
 from pallas_kernels.matmul import MLPWeights, QuantizedWeight, SwiGLU, linear, mlp, routed_mlp
 from pallas_kernels.matmul.tiles import TILES
 from tests.interpreter import needs_pallas, race_free
+from tests.kernels.forms import gpu_forms
 
 both = pytest.mark.parametrize(
     "kernels", ["xla", pytest.param("pallas", marks=[pytest.mark.interpreted, needs_pallas])]
@@ -220,9 +221,14 @@ def test_the_gradient_matches_the_loops_finite_differences(kernels):
         assert (ends[0] - ends[1]) / 2 == pytest.approx((step * np.float64(gradient)).sum(), rel=0.01)
 
 
-if __name__ == "__main__":
+@gpu_forms()
+def print_errors():
     for name, fp8 in [*((name, False) for name in ("bfloat16", *FORMATS)), (FP8, True)]:
         x = draw(37, 512, jnp.float16 if name == "float16" else jnp.bfloat16)
         arguments = poisoned(x, ROUTINGS["random"], stacks(name, 512, 256))
         outs = [run(routed_mlp, kernels, *arguments, fp8_activations=fp8) for kernels in ("xla", "pallas")]
         print(name, "with FP8 activations" * fp8, *(f"{error(out, routed_loop(*arguments, SILU)):.1e}" for out in outs))
+
+
+if __name__ == "__main__":
+    print_errors()

@@ -91,7 +91,7 @@ def test_every_e4m3_code_widens_to_its_own_value():
     assert np.signbit(found[128])
 
 
-@pytest.mark.parametrize("rows", [1, 4, 5, 64])
+@pytest.mark.parametrize("rows", [1, 4, 5, 128])
 @pytest.mark.parametrize(
     ("name", "columns"),
     [("bfloat16", 768), ("float16", 136), ("float32", 7), ("FP8 blocks", 1152), ("MXFP8", 96), ("NVFP4", 32)],

@@ -14,6 +14,7 @@ from pallas_kernels.attention import tiles as paged_tiles
 from pallas_kernels.sparse import select_blocks, selection, sparse_attention, xla
 from pallas_kernels.sparse.tiles import TILES
 from tests.interpreter import needs_pallas, race_free
+from tests.kernels.forms import gpu_forms
 from tests.kernels.paged import attention, random_contents, scattered_cache, stored_contents
 from tests.kernels.test_sparse import best_blocks
 
@@ -192,7 +193,8 @@ def test_the_kernels_pass_the_check_that_auto_makes(sample, settings):
     assert dispatch._disagreement(lambda choice: sample(choice, *settings), "cpu") is None
 
 
-if __name__ == "__main__":
+@gpu_forms()
+def print_errors():
     for name, problem in ATTENTIONS.items():
         arguments, expected = attention_problem(*problem)
         live = expected.any((1, 2))
@@ -200,3 +202,7 @@ if __name__ == "__main__":
             relative_errors(run(sparse_attention, k, *arguments)[live], expected[live]) for k in ("xla", "pallas")
         )
         print(f"| {name} |", *(f"{error.max():.1e} |" for error in errors))
+
+
+if __name__ == "__main__":
+    print_errors()
