@@ -25,9 +25,9 @@ _SIZES = {
     "num_experts_per_tok": 2,
 }
 _ROUTED = {"scoring_func": "sigmoid", "use_routing_bias": True, "use_qk_norm": True}
-_HYBRID = _SIZES | {"model_type": "minimax_m1", "attn_type_list": [0, 1], "postnorm": True}
+_HYBRID = _SIZES | {"architectures": ["MiniMaxM1ForCausalLM"], "attn_type_list": [0, 1], "postnorm": True}
 _M2 = (_SIZES | _ROUTED) | {
-    "model_type": "minimax_m2",
+    "architectures": ["MiniMaxM2ForCausalLM"],
     "qk_norm_type": "per_layer",
     "quantization_config": {"quant_method": "fp8", "weight_block_size": [128, 128]},
 }
@@ -56,7 +56,7 @@ _M3_TEXT = (_SIZES | _ROUTED) | {
     },
 }
 _M3 = {
-    "model_type": "minimax_m3_vl",
+    "architectures": ["MiniMaxM3SparseForConditionalGeneration"],
     "text_config": _M3_TEXT,
     "quantization_config": {
         "quant_method": "mxfp8",

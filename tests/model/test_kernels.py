@@ -9,6 +9,9 @@ from tests.interpreter import needs_pallas, race_free
 from tests.shared import shared
 from tests.support import relative_errors, small_llm
 
+DECODED = 3
+"""The last tokens of a sample, which have the longest context and, in M3, a real choice of blocks."""
+
 
 @needs_pallas
 @pytest.mark.interpreted
@@ -16,8 +19,8 @@ from tests.support import relative_errors, small_llm
     ("sample", "options", "bound"),
     [
         ("text01-head128", {}, 0.03),
-        ("m2-fp8-head128", {}, 0.03),
-        ("m3-mxfp8-head128", {}, 0.03),
+        pytest.param("m2-fp8-head128", {}, 0.03, marks=pytest.mark.exhaustive),
+        pytest.param("m3-mxfp8-head128", {}, 0.03, marks=pytest.mark.exhaustive),
         ("m2-fp8-head128", {"fp8_activations": True}, 0.09),
         ("m3-mxfp8-head128", {"kv_cache_dtype": "fp8"}, 0.04),
     ],
@@ -29,11 +32,15 @@ def test_samples_prefill_and_decode_with_no_fallback(sample, options, bound, rec
         tokens, expected = values["tokens"], values["logits"]
     sizes = {"max_model_len": len(tokens) + 1, "max_num_seqs": 1, "max_num_batched_tokens": len(tokens)}
     llm = small_llm(folder, dtype="bfloat16", kernels="pallas", **sizes, **options)
-    for path, count, chunk_size in [("prefill", len(tokens), None), ("decode", 3, 1)]:
-        with race_free():
-            error = np.median(relative_errors(llm.logits(tokens[:count], chunk_size), expected[:count]))
-        record_property(f"median error, {path}", float(error))
-        assert error < bound
+    logits = []
+    sequence = llm._requests.scored(tokens, len(tokens) - DECODED, logits)
+    with race_free():
+        for _ in llm._engine.run([sequence]):
+            sequence.max_chunk = 1
+    errors = relative_errors(np.stack(logits), expected)
+    for path, part in [("prefill", errors[:-DECODED]), ("decode", errors[-DECODED:])]:
+        record_property(f"median error, {path}", float(np.median(part)))
+        assert np.median(part) < bound
 
 
 @needs_pallas

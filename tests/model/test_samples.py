@@ -8,7 +8,13 @@ from tests.shared import shared
 from tests.support import small_llm
 
 HEADS = {"m1": 8, "text01-hf": 8, "m2-fp8": 4, "m3": 8, "m3-mxfp8": 8, "m3.1-nvfp4": 8, "m3-mxfp8-head128": 4}
-MESHES = [(name, devices) for name, heads in HEADS.items() for devices in (1, 2, 4, 8) if devices <= heads]
+USUAL = {"m1": 8, "text01-hf": 1, "m2-fp8": 4, "m3": 1, "m3-mxfp8": 2, "m3.1-nvfp4": 1, "m3-mxfp8-head128": 1}
+MESHES = [
+    pytest.param(name, devices, marks=[] if devices == USUAL[name] else [pytest.mark.exhaustive])
+    for name, heads in HEADS.items()
+    for devices in (1, 2, 4, 8)
+    if devices <= heads
+]
 
 
 @pytest.mark.slow

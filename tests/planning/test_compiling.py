@@ -72,11 +72,16 @@ def test_the_steps_lower_for_rocm_with_an_e4m3fnuz_cache(name, monkeypatch):
 def copies_found():
     everywhere = jax.NamedSharding(jax.sharding.Mesh(h100.devices(), "gpu"), jax.P())
     array = jax.ShapeDtypeStruct((512, 512), jnp.bfloat16, sharding=everywhere)
+
+    def update(held, x):
+        """At a row that is not known in advance, as in the engine. XLA turns a constant one into a pass over it all."""
+        return held.at[x[0].argmax()].set(x[1])
+
     functions = {
         "product": lambda held, x: (x @ held, None),
-        "update": lambda held, x: (None, held.at[3].set(x[0])),
+        "update": lambda held, x: (None, update(held, x)),
         "widened": lambda held, x: (held.astype(jnp.float32), None),
-        "transposed after an update": lambda held, x: (jax.lax.optimization_barrier(held.at[3].set(x[0])).T, None),
+        "transposed after an update": lambda held, x: (jax.lax.optimization_barrier(update(held, x)).T, None),
     }
     programs = {name: h100.build(jax.jit(f, donate_argnums=0), array, array) for name, f in functions.items()}
     programs["not donated"] = h100.build(jax.jit(functions["update"]), array, array)

@@ -116,7 +116,7 @@ def test_other_settings_pass(checkpoint, name, options, record_property):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("kv_cache_dtype", ["auto", "fp8_e4m3fn"])
+@pytest.mark.parametrize("kv_cache_dtype", [pytest.param("auto", marks=pytest.mark.exhaustive), "fp8_e4m3fn"])
 @pytest.mark.parametrize("name", SAMPLES)
 def test_every_sample_passes(name, kv_cache_dtype, record_property):
     report = verify(shared(f"samples/{name}"), tokens=None, kv_cache_dtype=kv_cache_dtype)
@@ -135,6 +135,7 @@ def test_the_interpreted_kernels_pass(checkpoint, record_property):
 
 
 @pytest.mark.slow
+@pytest.mark.exhaustive
 def test_bfloat16_decoding_is_no_worse_at_token_32000_than_at_200(tmp_path, record_property):
     folder = tiny.write_checkpoint(tmp_path, "hybrid", num_attention_heads=4, num_key_value_heads=1)
     report = verify(folder, tokens=32_000)
@@ -161,7 +162,7 @@ def demo_model(tmp_path_factory):
 
 @pytest.mark.hub
 @pytest.mark.xdist_group("verify-demo")
-@pytest.mark.parametrize("kv_cache_dtype", ["auto", "fp8_e4m3fn"])
+@pytest.mark.parametrize("kv_cache_dtype", [pytest.param("auto", marks=pytest.mark.exhaustive), "fp8_e4m3fn"])
 def test_the_demo_model_passes(demo_model, kv_cache_dtype, record_property):
     flags = "--dtype", "bfloat16", "--kv-cache-dtype", kv_cache_dtype, "--tokens", 256, "--json"
     run = run_python("-m", "minimax_jax", "verify", demo_model, *flags, XLA_FLAGS=None, JAX_NUM_CPU_DEVICES="1")
