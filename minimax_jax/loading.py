@@ -101,6 +101,8 @@ def open_model(
         mesh = make_mesh(config, options.tensor_parallel_size, options.expert_parallel_size)
         return describe_model(config, tensors, mesh, narrowed(mesh.devices.flat[0].device_kind))
 
+    if options.kernels == "pallas":
+        dispatch.make_room_for_the_interpreter()
     narrowed = functools.cache(options.for_device)
     source: Source
     if options.load_format == "dummy":

@@ -2,6 +2,7 @@
 
 import functools
 import logging
+import os
 import re
 import warnings
 from collections.abc import Callable, Hashable, Sequence
@@ -80,6 +81,14 @@ def target_kind() -> str:
 def on_cpu() -> bool:
     """Whether the XLA versions should take the forms that suit a CPU, and not those for a GPU."""
     return target_kind() == "cpu"
+
+
+def make_room_for_the_interpreter() -> None:
+    """Each interpreted warpgroup blocks one of XLA's CPU threads, and with too few they wait for one another for ever.
+
+    JAX starts a thread for each core or CPU device, when it first touches one, so this must come before that.
+    """
+    os.environ.setdefault("PJRT_NPROC", str(max(os.cpu_count() or 1, 8)))
 
 
 def launcher(function: Callable[..., Any]) -> Callable[..., Any]:

@@ -14,6 +14,7 @@ from benchmarks.gpu_check import measuring, report
 from benchmarks.gpu_check.cases import OPS, cases
 from benchmarks.gpu_check.models import MODELS, check_model
 from benchmarks.gpu_check.workers import Result, Task, run_tasks
+from pallas_kernels.dispatch import make_room_for_the_interpreter
 
 # Workers that share the GPU take memory as they need it. The one that times leaves a third of it to PyTorch.
 SHARING = {"XLA_PYTHON_CLIENT_PREALLOCATE": "false", "XLA_PYTHON_CLIENT_MEM_FRACTION": "0.9"}
@@ -86,6 +87,7 @@ def main() -> None:
     parser.add_argument("--output", type=Path, default=Path("build/gpu-check"), help="default: %(default)s")
     parser.add_argument("--minutes", type=float, default=7.5, help="skip what is left after this (%(default)s)")
     arguments = parser.parse_args()
+    make_room_for_the_interpreter()
     deadline = time.monotonic() + 60 * arguments.minutes
 
     with tempfile.TemporaryDirectory(prefix="gpu-check-") as cache:
