@@ -71,14 +71,15 @@ def allocate(described: Any) -> Any:
 def reserve(described: Any) -> Any:
     """Arrays that may hold anything. A CPU leaves them untouched, so that they take memory only as they are used."""
 
+    untouched = functools.cache(_untouched)
+
     def make(array: jax.ShapeDtypeStruct) -> Array:
         on_host = next(iter(array.sharding.device_set)).platform == "cpu"
-        return _untouched(array)() if on_host and array.size else allocate(array)
+        return untouched(array)() if on_host and array.size else allocate(array)
 
     return jax.tree.map(make, described)
 
 
-@functools.lru_cache(maxsize=8)
 def _untouched(array: Any) -> Callable[[], Array]:
     mesh, spec = array.sharding.mesh, array.sharding.spec
     part = buffer_callback(lambda *_: None, jax.ShapeDtypeStruct(array.sharding.shard_shape(array.shape), array.dtype))
