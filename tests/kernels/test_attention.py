@@ -119,6 +119,14 @@ def test_prefill_of_packed_sequences_after_cached_prefixes(kernels, retile, grou
     assert problem.error(problem.prefill(kernels)) < BOUND
 
 
+def test_a_cpu_leaves_out_the_mask_only_on_spans_that_are_all_past():
+    span = cpu.SPAN_PAGES * 128
+    decode = Problem.decoding([span - 1, span, span + 1, 2 * span - 1])
+    prefill = Problem([(0, 3, span - 2), (3, 3, span - 1)], 6)
+    assert decode.error(decode.decode("xla")) < 1e-5
+    assert prefill.error(prefill.prefill("xla")) < 1e-5
+
+
 def test_each_prefill_head_meets_its_own_keys(kernels):
     problem = Problem([(0, 37, 0)], 37, group=3, kv_heads=2, dtype=F16, stored=E5M2)
     assert problem.error(problem.prefill(kernels)) < BOUND
