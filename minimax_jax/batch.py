@@ -51,8 +51,12 @@ class Batch:
         slots: Int[Array, " rows"],
         *,
         decode: bool,
+        targets: Int[Array, " rows"] | None = None,
     ) -> Self:
-        """Describe rows that each keep their lightning state in the pool row `slots[r]`. `starts` must ascend."""
+        """Describe rows whose lightning states are in the pool rows `slots`, and stay there or go to `targets`.
+
+        `starts` must ascend.
+        """
         row, positions = locate_tokens(len(tokens), starts, lengths, context)
         live = positions >= 0
         return cls(
@@ -65,7 +69,7 @@ class Batch:
             page_table=page_table,
             # A new sequence starts from zeros, whatever its slot held.
             initial_index=jnp.where((lengths > 0) & (context > 0), slots, -1),
-            final_index=jnp.where(lengths > 0, slots, -1),
+            final_index=jnp.where(lengths > 0, slots if targets is None else targets, -1),
             decode=decode,
         )
 

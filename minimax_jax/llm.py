@@ -42,6 +42,8 @@ class LLM:
         max_num_batched_tokens: The most prompt tokens in one step.
         gpu_memory_utilization: The share of each GPU's memory to use.
         kv_cache_memory_bytes: The memory for KV pages on each device, in place of what is left.
+        enable_prefix_caching: Reuse the work on a prompt's beginning, if an earlier request began the same way.
+        max_num_snapshots: The lightning states kept for that. By default half of `max_num_seqs`, and at least 4.
         kernels: "pallas", "xla", or "auto" for Pallas where it works.
         fp8_activations: Round activations to FP8 where they meet weights in FP8 blocks. It costs accuracy.
         load_format: "dummy" makes random weights, for benchmarks. `model` may then be a bare `config.json`.
@@ -64,6 +66,8 @@ class LLM:
         max_num_batched_tokens: int = 2048,
         gpu_memory_utilization: float = 0.9,
         kv_cache_memory_bytes: int | None = None,
+        enable_prefix_caching: bool = True,
+        max_num_snapshots: int | None = None,
         kernels: Kernels = "auto",
         fp8_activations: bool = False,
         load_format: LoadFormat = "auto",
@@ -87,6 +91,8 @@ class LLM:
             max_num_batched_tokens=max_num_batched_tokens,
             gpu_memory_utilization=gpu_memory_utilization,
             kv_cache_memory_bytes=kv_cache_memory_bytes,
+            enable_prefix_caching=enable_prefix_caching,
+            max_num_snapshots=max_num_snapshots,
         )
         if seed is not None:
             check_integer("seed", seed, least=0)
@@ -129,6 +135,10 @@ class LLM:
     def warm_up(self) -> None:
         """Compile every step now, so that no request waits for the compiler. Otherwise each compiles on first use."""
         self._engine.runner.warm_up()
+
+    def reset_prefix_cache(self) -> None:
+        """Forget earlier prompts, so that the next request is computed whole."""
+        self._engine.scheduler.allocator.forget_prefixes()
 
     def follow(self) -> None:
         """In a process other than 0, do this host's share of every step. It returns when process 0 ends."""

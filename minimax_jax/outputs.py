@@ -51,3 +51,5 @@ class RequestOutput:
     outputs: list[CompletionOutput]
     finished: bool = True
     metrics: RequestMetrics | None = field(default=None, compare=False)
+    num_cached_tokens: int = field(default=0, compare=False)
+    """The prompt's tokens that came from the prefix cache."""

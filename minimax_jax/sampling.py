@@ -7,12 +7,14 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jaxtyping import Array, ArrayLike, Bool, Float, Float32, Int, PRNGKeyArray
+from jaxtyping import Array, ArrayLike, Bool, Float, Float32, Int, PRNGKeyArray, UInt32
 
 from minimax_jax.errors import InputError, known
 from pallas_kernels.dispatch import on_cpu
 
 Logits = Float32[Array, "rows vocab"]
+Allowed = UInt32[Array, "rows vocab/32"]
+"""A bit for each token, lowest first."""
 
 NO_TOKEN = -1
 """What a row gets when its logits hold NaN or infinity, in place of an arbitrary token."""
@@ -101,19 +103,25 @@ def choose(logits: Logits, keys: PRNGKeyArray, options: Options) -> Int[Array, "
 
 def _cut_off(scaled: Logits, options: Options) -> Float32[Array, " rows"]:
     """The least logit that top-k and then top-p keep. Any that tie with it stay too."""
+    by_count, by_mass = options.top_k > 0, options.top_p < 1
 
     def search(candidates: Float32[Array, "rows candidates"]) -> Float32[Array, " rows"]:
-        least = _reach(candidates, jnp.ones_like(candidates), options.top_k.astype(jnp.float32))
-        least = jnp.where(options.top_k > 0, least, -jnp.inf)
-        mass = jnp.where(scaled >= least[:, None], jnp.exp(scaled), 0).sum(-1)
-        nucleus = _reach(candidates, jnp.exp(candidates), options.top_p * mass)
-        return jnp.where(options.top_p < 1, jnp.maximum(least, nucleus), least)
+        def top_k(least: Array) -> Array:
+            return _reach(candidates, jnp.ones_like(candidates), options.top_k.astype(jnp.float32))
+
+        def top_p(least: Array) -> Array:
+            mass = jnp.where(scaled >= least[:, None], jnp.exp(scaled), 0).sum(-1)
+            return jnp.maximum(least, _reach(candidates, jnp.exp(candidates), options.top_p * mass))
+
+        least = jnp.full(len(scaled), -jnp.inf, jnp.float32)
+        for wanted, narrow in [(by_count, top_k), (by_mass, top_p)]:
+            least = jnp.where(wanted, lax.cond(wanted.any(), narrow, lambda least: least, least), least)
+        return least
 
     if not on_cpu() or scaled.shape[1] <= SHORTLIST:
         return search(scaled)
     # A CPU finds the best few in one pass, and nearly always they are all that is kept.
     least = search(lax.top_k(scaled, SHORTLIST)[0])
-    by_count, by_mass = options.top_k > 0, options.top_p < 1
     settled = jnp.where(by_count, options.top_k <= SHORTLIST, ~by_mass | (least > -jnp.inf))
     return lax.cond(settled.all(), lambda: least, lambda: jnp.where(settled, least, search(scaled)))
 
@@ -140,6 +148,11 @@ def _draw(key: PRNGKeyArray, scaled: Float32[Array, " vocab"]) -> Int[Array, ""]
     noise = jax.random.gumbel(key, (len(groups) + GROUP,))
     group = jnp.argmax(jnp.log(jnp.exp(groups).sum(-1)) + noise[GROUP:])
     return group * GROUP + jnp.argmax(groups[group] + noise[:GROUP])
+
+
+def restrict(logits: Logits, allowed: Allowed) -> Logits:
+    bits = (allowed[..., None] >> jnp.arange(32, dtype=jnp.uint32)) & 1
+    return jnp.where(bits.reshape(len(logits), -1)[:, : logits.shape[1]] == 1, logits, -jnp.inf)
 
 
 class Penalties(NamedTuple):

@@ -36,6 +36,16 @@ def token_ids(results):
     return [result.outputs[0].token_ids for result in results]
 
 
+def solo(llm, prompts, params):
+    """Each request by itself, with nothing left over from another."""
+    return [llm.reset_prefix_cache() or llm.generate(one, each)[0] for one, each in zip(prompts, params, strict=True)]
+
+
+def assert_nothing_is_held(allocator):
+    for pool in (allocator.pages, allocator.slots, allocator.snapshots):
+        assert sorted([*pool.free, *pool.idle]) == list(pool.places)
+
+
 def relative_errors(actual, expected):
     """The relative L2 error of each position's logits."""
     return np.linalg.norm(actual - expected, axis=-1) / np.linalg.norm(expected, axis=-1)

@@ -21,6 +21,7 @@ class Runner:
         self.folder, self.llm = folder, LLM(folder, **options)
 
     def _generate(self, prompts: Prompts, tokens: int) -> list[RequestOutput]:
+        self.llm.reset_prefix_cache()
         params = SamplingParams(temperature=1.0, top_p=0.95, top_k=40, max_tokens=tokens, ignore_eos=True)
         return self.llm.generate([{"prompt_token_ids": prompt} for prompt in prompts], params)
 

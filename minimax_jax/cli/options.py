@@ -46,6 +46,10 @@ class SizeFlags(Flags):
     max_num_batched_tokens: Annotated[int | None, engine_flag("Prompt tokens in one step.", "2048")] = None
     gpu_memory_utilization: Annotated[float | None, engine_flag("Share of each GPU to use.", "0.9")] = None
     kv_cache_memory_bytes: Annotated[int | None, engine_flag("KV cache on each device.", "what is left")] = None
+    enable_prefix_caching: Annotated[bool, engine_flag("Reuse the work on prompts that begin alike.", True)] = True
+    max_num_snapshots: Annotated[int | None, engine_flag("Lightning states kept for that.", "half the slots, or 4")] = (
+        None
+    )
     kernels: Annotated[str | None, engine_flag("auto, xla or pallas.", "auto")] = None
     fp8_activations: Annotated[bool, engine_flag("Multiply FP8-block weights by FP8 activations.")] = False
 

@@ -1,28 +1,137 @@
-"""Who owns which KV pages and which state slot."""
+"""Who holds which KV pages and lightning states, and which of them a new sequence can reuse.
+
+A full page is named by a digest of every token up to its end. A snapshot is a lightning state at the end of a page, and
+has the same name. A sequence starts after the longest prefix that has all of its pages and, in a hybrid, a snapshot.
+Snapshots are never copied: one step writes its state there in place of the slot, and the next reads it from there.
+
+Nothing is cleared on release: the model never reads a position or a state that was not written for those tokens.
+"""
+
+import hashlib
+import itertools
+from array import array
 
 from minimax_jax.cache import pages_for
-from minimax_jax.engine.sequence import Sequence
+from minimax_jax.engine.pool import Pool
+from minimax_jax.engine.sequence import Chunk, Sequence
+from pallas_kernels.attention import PAGE_SIZE
 
 
 class Allocator:
-    """Nothing is cleared on release: the model never reads a position or a state that its sequence has not written."""
+    def __init__(self, pages: int, slots: int, snapshots: int, prefix_caching: bool) -> None:
+        self.pages, self.slots = Pool(range(pages)), Pool(range(slots))
+        self.snapshots = Pool(range(slots, slots + snapshots))
+        self.prefix_caching = prefix_caching
 
-    def __init__(self, pages: int, slots: int) -> None:
-        self.free_pages = list(reversed(range(pages)))
-        self.free_slots = list(reversed(range(slots)))
-
-    def reserve(self, sequence: Sequence) -> bool:
+    def admit(self, sequence: Sequence) -> bool:
         """Give a sequence a slot and pages for all of its tokens, or nothing if there is no room for that."""
-        missing = pages_for(min(sequence.length, sequence.max_length)) - len(sequence.pages)
-        if missing > len(self.free_pages) or (sequence.slot < 0 and not self.free_slots):
+        if not self.slots.available:
             return False
-        if sequence.slot < 0:
-            sequence.slot = self.free_slots.pop()
-        sequence.pages.extend(self.free_pages.pop() for _ in range(missing))
+        found = self._find_pages(sequence)
+        shared = self._with_state(sequence, found)
+        if pages_for(sequence.length) - len(shared) > self.pages.available - len(self.pages.idle.keys() & shared):
+            return False
+
+        sequence.slot, sequence.pages = self.slots.take(), list(map(self.pages.share, shared))
+        sequence.published, sequence.computed = len(shared), len(shared) * PAGE_SIZE
+        sequence.reused = sequence.computed
+        if sequence.cached_tokens is None:
+            sequence.cached_tokens = sequence.reused
+        if shared and (snapshot := self.snapshots.find(sequence.prefixes[len(shared) - 1])) is not None:
+            sequence.snapshot = self.snapshots.share(snapshot)
+        # Where this prompt parts from an earlier one, a third is likely to. Its own last page serves the next turn.
+        sequence.edges = [len(found) * PAGE_SIZE, (sequence.length - 1) // PAGE_SIZE * PAGE_SIZE]
+        return self.grow(sequence)
+
+    def grow(self, sequence: Sequence) -> bool:
+        """Give a running sequence pages for all of its tokens, if there is room."""
+        self._publish(sequence)
+        missing = pages_for(min(sequence.length, sequence.max_length)) - len(sequence.pages)
+        if missing > self.pages.available:
+            return False
+        sequence.pages.extend(self.pages.take() for _ in range(missing))
         return True
 
+    def next_chunk(self, sequence: Sequence, most: int) -> Chunk:
+        """Up to `most` tokens, and fewer if the state on the way is worth a snapshot."""
+        start, end, target = sequence.computed, sequence.computed + most, sequence.slot
+        if self.snapshots.available and self._shares(sequence):
+            in_reply = end > sequence.prompt_length and end % PAGE_SIZE == 0
+            if edges := [edge for edge in sequence.edges if start < edge <= end] or [end] * in_reply:
+                end, target = edges[0], self.snapshots.take()
+        source = sequence.slot if sequence.snapshot < 0 else sequence.snapshot
+        return Chunk(sequence, start, end, end == sequence.length, source, target)
+
+    def advance(self, chunk: Chunk) -> None:
+        sequence = chunk.sequence
+        self._leave_snapshot(sequence)
+        sequence.computed = chunk.end
+        if chunk.target != sequence.slot:
+            sequence.snapshot = chunk.target
+
     def release(self, sequence: Sequence) -> None:
-        self.free_pages.extend(reversed(sequence.pages))
-        if sequence.slot >= 0:
-            self.free_slots.append(sequence.slot)
+        if sequence.slot < 0:
+            return
+        self._publish(sequence)
+        self._leave_snapshot(sequence)
+        # A page is of no use without those before it, so the last should be the first to go.
+        for page in reversed(sequence.pages):
+            self.pages.give_back(page)
+        self.slots.give_back(sequence.slot)
         sequence.pages, sequence.slot, sequence.computed = [], -1, 0
+
+    def forget_prefixes(self) -> None:
+        self.pages.forget_all()
+        self.snapshots.forget_all()
+
+    def clear(self) -> None:
+        """With no sequence running, take back whatever an interrupted step left held."""
+        self.pages, self.slots, self.snapshots = (Pool(old.places) for old in (self.pages, self.slots, self.snapshots))
+
+    def _shares(self, sequence: Sequence) -> bool:
+        """`LLM.logits` promises to feed every token, in chunks of the caller's size."""
+        return self.prefix_caching and sequence.prompt_logits is None
+
+    def _find_pages(self, sequence: Sequence) -> list[int]:
+        """Those of its first pages that are cached. Any token whose logits are wanted has to be fed."""
+        if not self._shares(sequence):
+            return []
+        fed_from = next(iter(sequence.unscored(sequence.length)), sequence.length - 1)
+        found = map(self.pages.find, _prefixes(sequence)[: fed_from // PAGE_SIZE])
+        return list(itertools.takewhile(lambda page: page is not None, found))  # type: ignore[arg-type]
+
+    def _with_state(self, sequence: Sequence, pages: list[int]) -> list[int]:
+        """As many of these pages as end where the sequence can start."""
+        count = len(pages)
+        while count and self.snapshots.places and self.snapshots.find(sequence.prefixes[count - 1]) is None:
+            count -= 1
+        return pages[:count]
+
+    def _publish(self, sequence: Sequence) -> None:
+        """Name what the steps launched so far will have written, as far as the host knows its tokens."""
+        full = min(sequence.computed, len(sequence.tokens)) // PAGE_SIZE
+        if full == sequence.published or not self._shares(sequence):
+            return
+        names = _prefixes(sequence)
+        for index in range(sequence.published, full):
+            self.pages.name(sequence.pages[index], names[index])
+        sequence.published = full
+        if sequence.snapshot >= 0 and sequence.computed == full * PAGE_SIZE:
+            self.snapshots.name(sequence.snapshot, names[full - 1])
+            if sequence.computed - PAGE_SIZE > sequence.prompt_length:
+                # A reply keeps only its latest, or a long one would push out everyone else's.
+                self.snapshots.forget(names[full - 2])
+
+    def _leave_snapshot(self, sequence: Sequence) -> None:
+        if sequence.snapshot >= 0:
+            self.snapshots.give_back(sequence.snapshot)
+        sequence.snapshot = -1
+
+
+def _prefixes(sequence: Sequence) -> list[bytes]:
+    """The digests are cryptographic, so that no prompt can be made to pass for another's."""
+    names = sequence.prefixes
+    for index in range(len(names), len(sequence.tokens) // PAGE_SIZE):
+        page = array("i", sequence.tokens[index * PAGE_SIZE : (index + 1) * PAGE_SIZE])
+        names.append(hashlib.sha256(b"".join(names[-1:]) + page.tobytes()).digest())
+    return names

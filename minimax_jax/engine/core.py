@@ -24,7 +24,6 @@ class _Launched(NamedTuple):
     """A step whose results the host has yet to read."""
 
     chunks: list[Chunk]
-    emits: list[bool]
     outputs: Outputs
 
 
@@ -41,7 +40,8 @@ class Engine:
         self.capacity = capacity
         self.runner = Runner(model, capacity, hosts)
         largest = self.runner.buckets[-1]
-        self.scheduler = Scheduler(Allocator(capacity.pages, capacity.max_num_seqs), largest.tokens, largest.rows)
+        allocator = Allocator(capacity.pages, capacity.max_num_seqs, capacity.snapshots, capacity.prefix_caching)
+        self.scheduler = Scheduler(allocator, largest.tokens, largest.rows)
         self._decoding: _Launched | None = None
 
     def finish(self, sequences: list[Sequence]) -> None:
@@ -64,14 +64,23 @@ class Engine:
         finally:
             for sequence in reversed(unfinished):
                 self.scheduler.remove(sequence)
-            if self._decoding and not self.scheduler.running:
-                # Nothing may still be running when the program goes on to exit.
-                jax.block_until_ready(self._decoding.outputs)
+            if not self.scheduler.running:
+                self.wait()
+
+    def wait(self) -> None:
+        """Return once the devices are idle, as they must be when the program goes on to exit."""
+        if self._decoding:
+            jax.block_until_ready(self._decoding.outputs)
 
     def step(self) -> None:
         """Run one chunk of prompts, and one token of every decoding sequence."""
         try:
-            plan, before = self.scheduler.plan(), self._decoding
+            before, self._decoding = self._decoding, None
+            if before and any(chunk.constrained for chunk in before.chunks):
+                # What may come next depends on the token before, so here the devices do wait for the host.
+                self._read(before)
+                before = None
+            plan = self.scheduler.plan()
             prefilling = self._launch(plan.prefill, decode=False)
             self._decoding = self._launch(plan.decode, decode=True)
             for launched in filter(None, (before, prefilling)):
@@ -79,30 +88,28 @@ class Engine:
         except BaseException:
             # After Ctrl-C the cache may be a step ahead of the sequences. Recomputing them is always right.
             self._decoding = None
-            self.scheduler.preempt_all()
+            self.scheduler.start_afresh()
             self.runner.recover()
             raise
 
     def _launch(self, chunks: list[Chunk], *, decode: bool) -> _Launched | None:
         if not chunks:
             return None
-        launched = _Launched(chunks, [chunk.emits for chunk in chunks], self.runner.run(chunks, decode=decode))
-        for chunk, emits in zip(chunks, launched.emits, strict=True):
-            chunk.sequence.computed = chunk.end
-            chunk.sequence.unread += emits
-        return launched
+        outputs = self.runner.run(chunks, decode=decode)
+        self.scheduler.launched(chunks)
+        return _Launched(chunks, outputs)
 
     def _read(self, launched: _Launched) -> None:
         outputs = launched.outputs
         tokens, offset = np.asarray(outputs.tokens).tolist(), 0
-        for row, (chunk, emits) in enumerate(zip(launched.chunks, launched.emits, strict=True)):
+        for row, chunk in enumerate(launched.chunks):
             sequence = chunk.sequence
-            sequence.unread -= emits
+            sequence.unread -= chunk.emits
             if positions := sequence.unscored(chunk.end):
                 first = offset + positions.start - chunk.start
                 self._score_prompt(sequence, positions, np.asarray(outputs.hidden)[first : first + len(positions)])
             offset += chunk.length
-            if emits and not sequence.finished:
+            if chunk.emits and not sequence.finished:
                 self._emit(sequence, tokens[row], outputs.scores, row)
             if sequence.finished:
                 self.scheduler.remove(sequence)

@@ -31,6 +31,8 @@ def pack(chunks: list[Chunk], bucket: Bucket, table_width: int) -> steps.Inputs:
         context=column([chunk.start for chunk in chunks], np.int32),
         page_table=page_table,
         slots=column([chunk.sequence.slot for chunk in chunks], np.int32),
+        sources=column([chunk.source for chunk in chunks], np.int32),
+        targets=column([chunk.target for chunk in chunks], np.int32),
         keys=column([chunk.sequence.key for chunk in chunks], np.uint32, (0, 0)),
         options=Options(
             temperature=column([p.temperature for p in params], np.float32),
@@ -44,6 +46,7 @@ def pack(chunks: list[Chunk], bucket: Bucket, table_width: int) -> steps.Inputs:
             repetition=column([p.repetition_penalty for p in params], np.float32, 1),
         ),
         penalized=column([chunk.emits and has_penalty(chunk.sequence.params) for chunk in chunks], bool),
+        constrained=column([chunk.constrained for chunk in chunks], bool),
         wants_logprobs=column([any(p.logprobs is not None for p in params)], bool, size=1).reshape(()),
     )
 

@@ -17,7 +17,9 @@ class Programs:
     def __init__(self, model: MiniMax, capacity: Capacity) -> None:
         # Flattening a deep module takes milliseconds, so it is done once and not at every step.
         self.weights, structure = jax.tree.flatten(model)
-        self.state = describe_state(model, capacity.kv_dtype, pages=capacity.pages, slots=capacity.max_num_seqs)
+        self.state = describe_state(
+            model, capacity.kv_dtype, pages=capacity.pages, slots=capacity.max_num_seqs, snapshots=capacity.snapshots
+        )
         # Naming the shardings of the results keeps the next call's arguments spelled the same.
         placed, everywhere = jax.tree.map(lambda x: x.sharding, self.state), sharding(model.mesh)
 
@@ -33,3 +35,4 @@ class Programs:
         )
         self.score = jax.jit(with_weights(steps.score), out_shardings=everywhere)
         self.remember = jax.jit(steps.remember, donate_argnums=0, out_shardings=placed.history)
+        self.allow = jax.jit(lambda allowed: allowed, out_shardings=placed.allowed)

@@ -34,7 +34,8 @@ class Request(NamedTuple):
             first_token_time=min(sequence.first_token_time for sequence in self.sequences),
             finished_time=max(sequence.last_token_time for sequence in self.sequences),
         )
-        return RequestOutput(request_id, self.text, first.prompt, first.prompt_logprobs, outputs, metrics=metrics)
+        costs: dict[str, Any] = {"metrics": metrics, "num_cached_tokens": first.cached_tokens}
+        return RequestOutput(request_id, self.text, first.prompt, first.prompt_logprobs, outputs, **costs)
 
 
 class Requests:

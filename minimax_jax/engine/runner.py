@@ -13,7 +13,7 @@ from minimax_jax.engine import steps
 from minimax_jax.engine.buckets import Bucket, make_buckets
 from minimax_jax.engine.packing import has_penalty, pack
 from minimax_jax.engine.programs import Programs
-from minimax_jax.engine.sequence import Chunk
+from minimax_jax.engine.sequence import Chunk, Sequence
 from minimax_jax.engine.sizing import Capacity
 from minimax_jax.hosts import Hosts
 from minimax_jax.model.stack import MiniMax
@@ -38,8 +38,10 @@ class Runner:
         bucket = next(b for b in self.buckets if b.decode == decode and b.tokens >= tokens and b.rows >= len(chunks))
         for chunk in chunks:
             sequence = chunk.sequence
-            if chunk.start == 0 and has_penalty(sequence.params):
+            if chunk.start == sequence.reused and has_penalty(sequence.params):
                 self._remember(sequence.slot, sequence.prompt, sequence.generated)
+        if constrained := [chunk.sequence for chunk in chunks if chunk.constrained]:
+            self._allow(constrained)
         return self._step(chunks, bucket)
 
     def score(
@@ -59,6 +61,7 @@ class Runner:
         list(self.score(np.zeros((1, self.config.hidden_size), np.float32), np.zeros(1, np.int32)))
         # A write past the last slot is dropped.
         self._remember(len(self.state.history.generated), [], [])
+        self._allow([])
 
     def recover(self) -> None:
         """Replace the state if a step took it by donation and was interrupted before handing it back."""
@@ -82,6 +85,13 @@ class Runner:
         seen = count(np.array(prompt, int)) > 0, count(np.array(generated, int)).astype(np.int32)
         self._lead("remember", np.array(slot, np.int32), *seen)
 
+    def _allow(self, sequences: list[Sequence]) -> None:
+        allowed = np.zeros(self.state.allowed.shape, np.uint32)
+        for sequence in sequences:
+            assert sequence.constraint is not None
+            allowed[sequence.slot] = sequence.constraint.allowed
+        self._lead("allow", allowed)
+
     def _lead(self, program: str, *arrays: np.ndarray) -> Any:
         return self.hosts.lead(self._execute, program, arrays)
 
@@ -92,6 +102,9 @@ class Runner:
         if program == "remember":
             history = programs.remember(self.state.history, arrays[0], steps.History(*arrays[1:]))
             self.state = self.state._replace(history=history)
+            return None
+        if program == "allow":
+            self.state = self.state._replace(allowed=programs.allow(*arrays))
             return None
         inputs = jax.tree.unflatten(self._inputs_structure, arrays)
         self.state, outputs = programs.step(programs.weights, self.state, inputs, decode=program == "decode")

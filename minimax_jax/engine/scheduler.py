@@ -35,10 +35,11 @@ class Scheduler:
             self.waiting.remove(sequence)
         self.allocator.release(sequence)
 
-    def preempt_all(self) -> None:
-        """Start every sequence again from the tokens that the host has read."""
+    def start_afresh(self) -> None:
+        """Trust nothing on the devices: start every sequence again from the tokens that the host has read."""
         while self.running:
             self._preempt_youngest()
+        self.allocator.clear()
         for sequence in self.waiting:
             sequence.unread = 0
 
@@ -54,14 +55,19 @@ class Scheduler:
             sequence, index = self.running[index], index + 1
             if sequence.unread and sequence.length >= sequence.max_length:
                 continue
-            start = sequence.computed
-            length = min(sequence.length - start, sequence.max_chunk)
+            length = min(sequence.length - sequence.computed, sequence.max_chunk)
             if length == 1:
-                plan.decode.append(Chunk(sequence, start, start + 1))
+                plan.decode.append(self.allocator.next_chunk(sequence, 1))
             elif can_prefill():
-                plan.prefill.append(Chunk(sequence, start, start + min(length, budget)))
+                plan.prefill.append(self.allocator.next_chunk(sequence, min(length, budget)))
                 budget -= plan.prefill[-1].length
         return plan
+
+    def launched(self, chunks: list[Chunk]) -> None:
+        """The devices run steps in order, so from now on later steps can count on these chunks."""
+        for chunk in chunks:
+            self.allocator.advance(chunk)
+            chunk.sequence.unread += chunk.emits
 
     def _make_room(self) -> None:
         """Find a page for every newly sampled token, preempting the youngest sequences if pages have run out.
@@ -71,7 +77,7 @@ class Scheduler:
         """
         index = 0
         while index < len(self.running):
-            if self.allocator.reserve(self.running[index]):
+            if self.allocator.grow(self.running[index]):
                 index += 1
             else:
                 self._preempt_youngest()
@@ -84,7 +90,7 @@ class Scheduler:
             self.preemptions += 1
 
     def _admit(self) -> bool:
-        if not self.waiting or self.waiting[0].unread or not self.allocator.reserve(self.waiting[0]):
+        if not self.waiting or self.waiting[0].unread or not self.allocator.admit(self.waiting[0]):
             return False
         self.running.append(self.waiting.popleft())
         return True

@@ -2,14 +2,25 @@
 
 import time
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 import numpy as np
 from jaxtyping import Float32, UInt32
 
 from minimax_jax.engine.text import ReplyText
+from minimax_jax.errors import InputError
 from minimax_jax.outputs import CompletionOutput, FinishReason, TokenLogprobs
 from minimax_jax.params import SamplingParams
+
+
+class Constraint(Protocol):
+    """Limits one reply's tokens, as a grammar does."""
+
+    allowed: UInt32[np.ndarray, " vocab/32"]
+    """A bit for each token that may come next, lowest first."""
+
+    def accept(self, token: int) -> bool:
+        """Move past a token, and say whether the reply is complete. An `InputError` fails this sequence alone."""
 
 
 @dataclass(eq=False)
@@ -22,6 +33,7 @@ class Sequence:
     max_chunk: int
     """The most tokens that one step may feed."""
     reply: ReplyText
+    constraint: Constraint | None = None
     prompt_length: int = field(init=False)
 
     computed: int = 0
@@ -30,6 +42,18 @@ class Sequence:
     """The number of tokens that those steps will add to `tokens`."""
     pages: list[int] = field(default_factory=list)
     slot: int = -1
+    snapshot: int = -1
+    """The snapshot that holds the lightning state after `computed` tokens, if the slot does not."""
+    prefixes: list[bytes] = field(default_factory=list)
+    """For each full page so far, a digest of all the tokens up to its end."""
+    published: int = 0
+    """The number of `pages` that other sequences can find."""
+    reused: int = 0
+    """The number of tokens that came from the prefix cache, the last time that the sequence started."""
+    cached_tokens: int | None = None
+    """The same for the first time, which is what a caller is told."""
+    edges: list[int] = field(default_factory=list)
+    """The positions at which its prefill should leave a snapshot, in rising order."""
 
     logprobs: list[TokenLogprobs] | None = None
     prompt_logprobs: list[TokenLogprobs | None] | None = None
@@ -81,10 +105,19 @@ class Sequence:
             self.finish_reason = "stop"
         elif (stop := self.reply.add(token)) is not None:
             self.finish_reason, self.stop_reason = "stop", stop
+        elif self.constraint and self._completes(self.constraint, token):
+            self.finish_reason = "stop"
         elif len(self.tokens) >= self.max_length:
             self.finish_reason = "length"
         if self.finished:
             self.reply.close()
+
+    def _completes(self, constraint: Constraint, token: int) -> bool:
+        try:
+            return constraint.accept(token)
+        except InputError as error:
+            self.failure = error
+            return True
 
     def output(self, index: int) -> CompletionOutput:
         tokens, logprobs = self.generated, self.logprobs
@@ -98,12 +131,16 @@ class Chunk(NamedTuple):
     sequence: Sequence
     start: int
     end: int
+    emits: bool
+    """Whether the logits after this chunk choose a new token."""
+    source: int
+    target: int
+    """The rows of the pool that the lightning state comes from and goes to."""
 
     @property
     def length(self) -> int:
         return self.end - self.start
 
     @property
-    def emits(self) -> bool:
-        """Whether the logits after this chunk choose a new token. Launching the chunk outdates it."""
-        return self.end == self.sequence.length
+    def constrained(self) -> bool:
+        return self.emits and self.sequence.constraint is not None

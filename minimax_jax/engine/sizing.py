@@ -36,17 +36,23 @@ class Limits:
     max_num_batched_tokens: int = 2048
     gpu_memory_utilization: float = 0.9
     kv_cache_memory_bytes: int | None = None
+    enable_prefix_caching: bool = True
+    max_num_snapshots: int | None = None
 
     def __post_init__(self) -> None:
         cache_dtype(self.kv_cache_dtype, auto=jnp.float32)
         check_integer("max_num_seqs", self.max_num_seqs, least=1)
         check_integer("max_num_batched_tokens", self.max_num_batched_tokens, least=1)
-        for name in ("max_model_len", "kv_cache_memory_bytes"):
+        for name in ("max_model_len", "kv_cache_memory_bytes", "max_num_snapshots"):
             if getattr(self, name) is not None:
                 check_integer(name, getattr(self, name), least=1)
         share = self.gpu_memory_utilization
         if not isinstance(share, numbers.Real) or not 0 < share <= 1:
             raise InputError(f"gpu_memory_utilization must be above 0 and at most 1, not {share!r}.")
+        if not isinstance(self.enable_prefix_caching, bool):
+            raise InputError(f"enable_prefix_caching must be True or False, not {self.enable_prefix_caching!r}.")
+        if self.max_num_snapshots and not self.enable_prefix_caching:
+            raise InputError("max_num_snapshots is for prefix caching, which is off. Leave one of the two options out.")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -55,6 +61,9 @@ class Capacity:
 
     kv_dtype: jnp.dtype
     pages: int
+    prefix_caching: bool
+    snapshots: int
+    """Lightning states kept for prefix caching. There are none if it is off, or if the model has no such state."""
     max_model_len: int
     max_num_seqs: int
     max_num_batched_tokens: int
@@ -67,7 +76,7 @@ class Footprint:
     kv_dtype: jnp.dtype
     weights: int
     states: int
-    """Lightning states and the sampler's history, for `max_num_seqs` sequences."""
+    """Lightning states and the sampler's tables for `max_num_seqs` sequences, and the snapshots."""
     activations: int
     page: int
     """One KV page in every layer."""
@@ -84,21 +93,32 @@ class DoesNotFit(InputError):
 def footprint(model: MiniMax, limits: Limits) -> Footprint:
     device = model.mesh.devices.flat[0] if isinstance(model.mesh, Mesh) else None
     kv_dtype = cache_dtype(limits.kv_cache_dtype, model.dtype, device)
+    states = describe_state(model, kv_dtype, pages=0, slots=limits.max_num_seqs, snapshots=_snapshots(model, limits))
     return Footprint(
         kv_dtype=kv_dtype,
         weights=bytes_per_device(model),
-        states=bytes_per_device(describe_state(model, kv_dtype, pages=0, slots=limits.max_num_seqs)),
+        states=bytes_per_device(states),
         activations=_activation_bytes(model, limits),
-        page=bytes_per_device(describe_state(model, kv_dtype, pages=1, slots=0)),
+        page=bytes_per_device(describe_state(model, kv_dtype, pages=1, slots=0, snapshots=0)),
     )
 
 
-def describe_state(model: MiniMax, kv_dtype: DTypeLike, *, pages: int, slots: int) -> State:
-    shape, everywhere = (slots, model.config.vocab_size), sharding(model.mesh)
-    tables: list[Any] = [jax.ShapeDtypeStruct(shape, dtype, sharding=everywhere) for dtype in (jnp.bool_, jnp.int32)]
-    latest: Any = jax.ShapeDtypeStruct((slots,), jnp.int32, sharding=everywhere)
-    caches = describe_caches(model.config, model.mesh, model.dtype, kv_dtype, pages=pages, slots=slots)
-    return State(caches, History(*tables), latest)
+def _snapshots(model: MiniMax, limits: Limits) -> int:
+    if not limits.enable_prefix_caching or "lightning" not in model.config.mixers:
+        return 0
+    return limits.max_num_snapshots or max(limits.max_num_seqs // 2, 4)
+
+
+def describe_state(model: MiniMax, kv_dtype: DTypeLike, *, pages: int, slots: int, snapshots: int) -> State:
+    """In each pool of lightning states, the snapshots follow the slots."""
+
+    def table(dtype: DTypeLike, *columns: int) -> Any:
+        return jax.ShapeDtypeStruct((slots, *columns), dtype, sharding=sharding(model.mesh))
+
+    vocab = model.config.vocab_size
+    caches = describe_caches(model.config, model.mesh, model.dtype, kv_dtype, pages=pages, slots=slots + snapshots)
+    history = History(table(jnp.bool_, vocab), table(jnp.int32, vocab))
+    return State(caches, history, latest=table(jnp.int32), allowed=table(jnp.uint32, -(-vocab // 32)))
 
 
 def usable_memory(model: MiniMax, utilization: float, pool_fraction: float) -> int | None:
@@ -146,6 +166,8 @@ def fit(model: MiniMax, limits: Limits, memory: int | None) -> Capacity:
     return Capacity(
         kv_dtype=needs.kv_dtype,
         pages=pages,
+        prefix_caching=limits.enable_prefix_caching,
+        snapshots=_snapshots(model, limits),
         max_model_len=min(longest, pages * PAGE_SIZE),
         max_num_seqs=slots,
         max_num_batched_tokens=limits.max_num_batched_tokens,

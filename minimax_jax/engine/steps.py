@@ -11,7 +11,7 @@ from minimax_jax.batch import Batch, Hidden
 from minimax_jax.cache import LayerCaches
 from minimax_jax.model.stack import MiniMax, forward, whole_logits
 from minimax_jax.params import MAX_LOGPROBS
-from minimax_jax.sampling import Logits, Options, Penalties, choose, penalize
+from minimax_jax.sampling import Allowed, Logits, Options, Penalties, choose, penalize, restrict
 
 LATEST = -2
 
@@ -30,6 +30,8 @@ class State(NamedTuple):
     history: History
     latest: Int[Array, " slots"]
     """The token that each slot sampled last, so that its next step can start before the host has read it."""
+    allowed: Allowed
+    """The tokens that may come next in each slot. Only the rows of constrained sequences mean anything."""
 
 
 class Inputs(NamedTuple):
@@ -40,11 +42,15 @@ class Inputs(NamedTuple):
     context: Int[Array, " rows"]
     page_table: Int[Array, "rows pages"]
     slots: Int[Array, " rows"]
+    sources: Int[Array, " rows"]
+    targets: Int[Array, " rows"]
+    """Where each lightning state comes from and goes to: the row's slot, or a snapshot."""
     keys: UInt32[Array, "rows 2"]
     options: Options
     penalties: Penalties
     penalized: Bool[Array, " rows"]
     """The rows that have a penalty and whose token will be kept."""
+    constrained: Bool[Array, " rows"]
     wants_logprobs: Bool[Array, ""]
 
 
@@ -65,9 +71,9 @@ class Outputs(NamedTuple):
 
 def step(model: MiniMax, state: State, inputs: Inputs, *, decode: bool) -> tuple[State, Outputs]:
     """Feed a batch through the caches, and sample the token that follows each row."""
-    rows = inputs.starts, inputs.lengths, inputs.context, inputs.page_table, inputs.slots
+    rows = inputs.starts, inputs.lengths, inputs.context, inputs.page_table, inputs.sources
     fed = jnp.where(inputs.tokens == LATEST, state.latest[inputs.slots], inputs.tokens) if decode else inputs.tokens
-    batch = Batch.build(fed, *rows, decode=decode)
+    batch = Batch.build(fed, *rows, decode=decode, targets=inputs.targets)
     hidden, caches = forward(model, batch, state.caches)
     raw = whole_logits(model, hidden[batch.last])
 
@@ -77,6 +83,11 @@ def step(model: MiniMax, state: State, inputs: Inputs, *, decode: bool) -> tuple
         lambda: penalize(raw, history.in_prompt[slots], history.generated[slots], inputs.penalties),
         lambda: raw,
     )
+    logits = lax.cond(
+        inputs.constrained.any(),
+        lambda: jnp.where(inputs.constrained[:, None], restrict(logits, state.allowed[slots]), logits),
+        lambda: logits,
+    )
     # A draw depends on the sequence's key and position alone: not on its row, its neighbours or a preemption.
     keys = jax.random.wrap_key_data(inputs.keys, impl="threefry2x32")
     keys = jax.vmap(jax.random.fold_in)(keys, inputs.context + inputs.lengths)
@@ -85,8 +96,8 @@ def step(model: MiniMax, state: State, inputs: Inputs, *, decode: bool) -> tuple
 
     blank = jax.tree.map(jnp.zeros_like, jax.eval_shape(_score, raw, tokens))
     scores = lax.cond(inputs.wants_logprobs, lambda: _score(raw, tokens), lambda: blank)
-    latest = state.latest.at[batch.final_index].set(tokens, mode="drop", wrap_negative_indices=False)
-    return State(caches, history, latest), Outputs(tokens, scores, hidden)
+    latest = state.latest.at[jnp.where(inputs.lengths > 0, slots, len(state.latest))].set(tokens, mode="drop")
+    return State(caches, history, latest, state.allowed), Outputs(tokens, scores, hidden)
 
 
 def score(model: MiniMax, hidden: Hidden, targets: Int[Array, " tokens"]) -> tuple[Logits, Scores]:

@@ -1,6 +1,6 @@
 import pytest
 
-from tests.support import small_llm
+from tests.support import assert_nothing_is_held, small_llm
 
 
 @pytest.fixture(scope="module")
@@ -8,8 +8,7 @@ def llm(checkpoint):
     """A hybrid, so that both KV pages and states are in play. Every test must leave it idle and whole."""
     llm = small_llm(checkpoint("hybrid"))
     yield llm
-    scheduler, capacity = llm._engine.scheduler, llm._engine.capacity
+    scheduler = llm._engine.scheduler
     assert not scheduler.running
     assert not scheduler.waiting
-    assert sorted(scheduler.allocator.free_pages) == list(range(capacity.pages))
-    assert sorted(scheduler.allocator.free_slots) == list(range(capacity.max_num_seqs))
+    assert_nothing_is_held(scheduler.allocator)

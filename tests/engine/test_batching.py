@@ -9,13 +9,9 @@ from minimax_jax import SamplingParams
 from minimax_jax.cache import bytes_per_device
 from minimax_jax.engine.packing import pack
 from tests import numpy_model
-from tests.support import compilations, greedy, random_prompts, small_llm, token_ids
+from tests.support import compilations, greedy, random_prompts, small_llm, solo, token_ids
 
 PAGE_BYTES = 2 * 2 * 128 * 16 * 4
-
-
-def solo(llm, prompts, params):
-    return [llm.generate(prompt, each)[0] for prompt, each in zip(prompts, params, strict=True)]
 
 
 def test_greedy_tokens_are_those_of_the_float64_equations(llm, checkpoint):
@@ -61,6 +57,7 @@ def test_preempted_requests_resume_exactly(llm, checkpoint):
 def test_stale_slots_and_pages_are_never_read(llm):
     prompts, runner = random_prompts([1, 13, 140]), llm._engine.runner
     expected = token_ids(llm.generate(prompts, greedy(5)))
+    llm.reset_prefix_cache()
     runner.state = runner.state._replace(caches=jax.tree.map(lambda x: x * jnp.nan, runner.state.caches))
     assert token_ids(llm.generate(prompts, greedy(5))) == expected
 

@@ -51,7 +51,8 @@ def test_long_requests_survive_preemption_forks_and_stale_pages(checkpoint, kv_c
         return jax.device_put(np.full(x.shape, np.nan, number_format(x)).view(x.dtype), x.sharding)
 
     runner.state = runner.state._replace(caches=jax.tree.map(spoil, runner.state.caches))
-    del allocator.free_pages[5:]
+    llm.reset_prefix_cache()
+    del allocator.pages.free[5:]
     llm.warm_up()
     with compilations() as compiled:
         results = llm.generate(prompts, greedy(30, n=2))
