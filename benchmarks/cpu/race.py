@@ -81,7 +81,7 @@ def race(shape: Shape, folder: Path, rounds: int) -> Result:
         cache = Path(stack.enter_context(tempfile.TemporaryDirectory()))
         first_token = [seconds_to_first_token(folder, cache, short[:1]) for _ in range(2)]
         ours = stack.enter_context(Worker("ours", folder, cache))
-        ours("run", long[:, :2048], 1), ours("run", short, 1)
+        ours("run", long[:, :2048], 2), ours("run", short, 2)
         entries, missing, workers = {OURS: Entry([{}] * len(COLUMNS))}, {}, {OURS: [ours] * len(COLUMNS)}
         for name, peer in PEERS.items():
             if absent := [module for module in peer.needs if importlib.util.find_spec(module) is None]:

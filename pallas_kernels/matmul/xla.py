@@ -73,7 +73,7 @@ def _choice_by_choice(x: Array, experts: Array, shares: Array, weights: MLPWeigh
         product = functools.partial(streamed.pick_matmul, experts=jnp.clip(experts, 0, count - 1))
         neurons = activation(product(x, weights.gate), product(x, weights.up))
         outputs = product(neurons.astype(x.dtype), weights.down)
-        return jnp.where(((experts >= 0) & (experts < count))[:, None], shares[:, None] * outputs, 0)
+        return jnp.where(_keys(experts, count)[:, None] >= 0, shares[:, None] * outputs, 0)
 
     if experts.size == size:
         outputs = run(x.repeat(experts.shape[1], axis=0), experts.ravel(), shares.ravel(), weights)

@@ -10,7 +10,7 @@ from pallas_kernels.attention.packing import PerRow, locate_tokens, map_query_ti
 from pallas_kernels.attention.pages import PAGE_SIZE, KVPages, gather, product_dtype, read_blocks
 from pallas_kernels.attention.softmax import Keys, Visible, running_attention
 from pallas_kernels.dispatch import on_cpu
-from pallas_kernels.matmul.dense import matmul
+from pallas_kernels.matmul.dense import einsum
 from pallas_kernels.sparse.cpu import attend_by_block
 
 SELECTION_TILE = 128
@@ -58,7 +58,7 @@ def _select(
 
     def step(index: Array, best: tuple[Array, Array]) -> tuple[Array, Array]:
         keys = gather(index_keys, (pages.at[index * count + jnp.arange(count)].get(mode="clip"),), index)
-        scores = matmul(q.reshape(-1, q.shape[-1]).astype(dtype), keys.reshape(span, -1).astype(dtype))
+        scores = einsum("qd,kd->qk", q.reshape(-1, q.shape[-1]).astype(dtype), keys.reshape(span, -1).astype(dtype))
         if on_cpu():
             scores = lax.optimization_barrier(scores)  # Fused with the maximum, the product runs at half its speed.
         scores = scores.reshape(*q.shape[:2], -1, rule.block_size).max(-1)
