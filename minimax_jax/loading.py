@@ -102,6 +102,7 @@ def open_model(
         return describe_model(config, tensors, mesh, narrowed(mesh.devices.flat[0].device_kind))
 
     if options.kernels == "pallas":
+        # Whether there is a GPU is not known until JAX starts, and by then this would be too late.
         dispatch.make_room_for_the_interpreter()
     narrowed = functools.cache(options.for_device)
     source: Source

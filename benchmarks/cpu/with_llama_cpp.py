@@ -30,6 +30,7 @@ class Runner(Peer):
         set_verbose(False)
         llama_cpp.llama_backend_init()
         self.vocab_size, self.flash_attention = shape.config.vocab_size, flash_attention
+        self.sparse = shape.config.sparse is not None
         path = folder.with_suffix(".gguf")
         self.model = llama_cpp.llama_model_load_from_file(bytes(path), llama_cpp.llama_model_default_params())
         if not self.model:
@@ -41,7 +42,7 @@ class Runner(Peer):
             self.contexts[prompts.shape] = self._context(*prompts.shape)
         state = _State(self.contexts[prompts.shape], [], 0)
         llama_cpp.llama_memory_clear(llama_cpp.llama_get_memory(state.context), False)
-        # One at a time, because M3's graph for 16 prompts is more than it can build. Only a single prompt is timed.
+        # One at a time, since only a single prompt's prefill is timed.
         for row, prompt in enumerate(prompts.tolist()):
             state.tokens += self._feed(state, {row: prompt})
         state.position = prompts.shape[1]
@@ -59,6 +60,9 @@ class Runner(Peer):
         params.n_ctx, params.n_batch, params.n_seq_max = batch * (length + ROOM), max(batch * length, 64), batch
         params.n_threads = params.n_threads_batch = len(os.sched_getaffinity(0))
         params.flash_attn_type = int(self.flash_attention)
+        # It aborts on M3's sparse graph for 16 sequences. With one cache it attends densely, which is the same while
+        # the contexts are within the block budget, as these are.
+        params.kv_unified = self.sparse and batch > 1
         return llama_cpp.llama_init_from_model(self.model, params)
 
     def _feed(self, state: _State, rows: dict[int, list[int]]) -> list[int]:

@@ -9,6 +9,7 @@ from minimax_jax.engine import steps
 from minimax_jax.engine.sizing import Capacity, describe_state
 from minimax_jax.model.stack import MiniMax
 from minimax_jax.sharding import sharding
+from pallas_kernels.compat import compiler_options
 
 
 class Programs:
@@ -31,7 +32,11 @@ class Programs:
             return program
 
         self.step = jax.jit(
-            with_weights(steps.step), static_argnames="decode", donate_argnums=1, out_shardings=(placed, everywhere)
+            with_weights(steps.step),
+            static_argnames="decode",
+            donate_argnums=1,
+            out_shardings=(placed, everywhere),
+            compiler_options=compiler_options(model.mesh.devices.flat[0].device_kind),
         )
         self.score = jax.jit(with_weights(steps.score), out_shardings=everywhere)
         self.remember = jax.jit(steps.remember, donate_argnums=0, out_shardings=placed.history)

@@ -5,7 +5,7 @@ from jax import lax
 from jaxtyping import Array, Float, Float32, Int
 
 from pallas_kernels.attention.packing import PerRow, map_query_tiles
-from pallas_kernels.attention.pages import PAGE_SIZE, KVPages, read_blocks
+from pallas_kernels.attention.pages import PAGE_SIZE, KVPages, product_dtype, read_blocks
 from pallas_kernels.attention.softmax import Running
 
 SPAN_PAGES = 4
@@ -21,14 +21,14 @@ def paged_attention(
     tile: int,
 ) -> Float32[Array, "tokens heads dim"]:
     """Spans of pages that a whole tile sees need no mask. The pages after them are taken singly, with one."""
-    _, kv_heads, _, dim = cache.keys.shape
+    (_, kv_heads, _, dim), dtype = cache.keys.shape, product_dtype(q, cache.keys)
 
     def attend_tile(queries: Array, positions: Array, row: Array) -> Array:
-        queries = queries.astype(jnp.float32).reshape(tile, kv_heads, -1, dim).transpose(1, 2, 0, 3)
+        queries = queries.astype(dtype).reshape(tile, kv_heads, -1, dim).transpose(1, 2, 0, 3)
 
         def load(first: Array, count: int) -> tuple[Array, ...]:
             pages = page_table.at[row, first + jnp.arange(count)].get(mode="clip")
-            found = read_blocks(cache, (pages, jnp.arange(kv_heads)[:, None]), first, jnp.float32)
+            found = read_blocks(cache, (pages, jnp.arange(kv_heads)[:, None]), first, dtype)
             return tuple(x.reshape(kv_heads, -1, dim) for x in found)
 
         def meet_span(span: Array, running: Running) -> Running:

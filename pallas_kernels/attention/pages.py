@@ -11,7 +11,7 @@ from jax import lax
 from jax.typing import DTypeLike
 from jaxtyping import Array, Float, Float32, Int, Shaped
 
-from pallas_kernels.compat import WIDENS_BFLOAT16, pin_to_loop, set_in_pages
+from pallas_kernels.compat import WIDENS_BFLOAT16, cpu_product_dtype, pin_to_loop, set_in_pages
 from pallas_kernels.dispatch import on_cpu
 
 PAGE_SIZE = 128
@@ -139,7 +139,8 @@ def read_blocks(
 
 
 def product_dtype(q: Array, stored: Array) -> jnp.dtype:
-    """The dtype in which queries meet cached keys: wide enough for both, with FP8 widened to the queries' own."""
-    if on_cpu():
-        return jnp.dtype(jnp.float32)  # The only one that it multiplies in.
-    return q.dtype if stored.dtype in FP8_FORMATS else jnp.promote_types(q.dtype, number_format(stored))
+    """The dtype in which queries meet cached keys: wide enough for both, with FP8 as the queries on a GPU."""
+    if stored.dtype in FP8_FORMATS:
+        return jnp.dtype(jnp.float32) if on_cpu() else q.dtype
+    dtype = jnp.promote_types(q.dtype, number_format(stored))
+    return cpu_product_dtype(dtype) if on_cpu() else dtype

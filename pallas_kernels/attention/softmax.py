@@ -7,6 +7,7 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Bool, Float, Float32, Int
 
+from pallas_kernels.dispatch import on_cpu
 from pallas_kernels.matmul.dense import einsum
 
 # Finite, so that a query with nothing to see gives zeros and not NaN.
@@ -36,6 +37,8 @@ class Running(NamedTuple):
         visible: Bool[Array, "*#heads queries keys"] | None = None,
     ) -> "Running":
         scores = einsum("...gqd,...kd->...gqk", q, k) * q.shape[-1] ** -0.5
+        if on_cpu():
+            v = v.astype(jnp.float32)  # So no CPU rounds the weights, whichever dtype it multiplies keys in.
         if visible is not None:
             # A zero weight would not cancel a NaN left in an unwritten position.
             v = jnp.where(visible.any(axis=-2)[..., None], v, 0)

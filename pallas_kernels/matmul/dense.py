@@ -8,6 +8,7 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Float, Float32
 
+from pallas_kernels.compat import cpu_product_dtype
 from pallas_kernels.dispatch import on_cpu
 from pallas_kernels.matmul import streamed
 from pallas_kernels.matmul.quantized import QuantizedWeight, Weight, round_to_fp8, widen
@@ -35,10 +36,10 @@ def _dot(x: Float[Array, "rows in"], weight: Weight) -> Float32[Array, "rows out
 
 
 def _worth_widening(x: Float[Array, "rows in"], weight: Weight) -> bool:
-    """A CPU multiplies in float32 anyway, and a fifth faster from a copy that is wide already and fits its cache."""
+    """A CPU that multiplies in float32 anyway is a fifth faster from a copy that is wide already and fits its cache."""
     if isinstance(weight, QuantizedWeight):
         return True
-    return weight.dtype == x.dtype and len(x) >= 128 and weight.size <= 2**22
+    return weight.dtype == x.dtype != cpu_product_dtype(x.dtype) and len(x) >= 128 and weight.size <= 2**22
 
 
 _streamed = jax.custom_jvp(streamed.matmul)

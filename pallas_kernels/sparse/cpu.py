@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Float32, Int
 
-from pallas_kernels.attention.pages import PAGE_SIZE, KVPages, read_blocks
+from pallas_kernels.attention.pages import PAGE_SIZE, KVPages, product_dtype, read_blocks
 from pallas_kernels.attention.softmax import Running
 from pallas_kernels.runs import Run, fold_runs
 
@@ -27,12 +27,12 @@ def attend_by_block(
     # One sequence's block in one head is one key, and a query is one token's group of heads.
     places = len(page_table), page_table.shape[1] * per_page, kv_heads
     keys = (rows[:, None, None] * places[1] + blocks) * kv_heads + jnp.arange(kv_heads)[:, None]
-    queries = q.astype(jnp.float32).reshape(tokens * kv_heads, -1, q.shape[-1])
+    queries = q.astype(product_dtype(q, cache.keys)).reshape(tokens * kv_heads, -1, q.shape[-1])
 
     def visit(running: Running, run: Run) -> Running:
         row, block, head = jnp.unravel_index(run.key, places)
         page, owners = page_table[row, block // per_page], run.members // chosen
-        k, v = read_blocks(cache, (page, head, block % per_page), run.key, jnp.float32, block_size)
+        k, v = read_blocks(cache, (page, head, block % per_page), run.key, queries.dtype, block_size)
         ends = positions.at[owners // kv_heads].get(mode="fill", fill_value=-1)
         visible = block * block_size + jnp.arange(block_size) <= ends.repeat(queries.shape[1])[:, None]
 

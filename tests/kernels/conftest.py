@@ -2,7 +2,14 @@ import contextlib
 
 import pytest
 
+from pallas_kernels import compat
 from tests.kernels.forms import gpu_forms
+
+
+@pytest.fixture(autouse=True)
+def _any_cpu(monkeypatch):
+    """Whatever the machine, the CPU's bfloat16 products are tested on a new JAX and its float32 ones on 0.10."""
+    monkeypatch.setattr(compat, "multiplies_bfloat16", lambda: not compat.WIDENS_BFLOAT16)
 
 
 @pytest.fixture(params=["for a CPU", "for a GPU"])
