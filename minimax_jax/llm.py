@@ -1,8 +1,9 @@
 """The offline API, with vLLM's names and result shapes."""
 
+import functools
 import itertools
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -11,7 +12,7 @@ from jaxtyping import Float32
 
 from minimax_jax.chat.template import Message
 from minimax_jax.engine.core import Engine
-from minimax_jax.engine.requests import Prompt, Requests
+from minimax_jax.engine.requests import Prompt, Request, Requests
 from minimax_jax.engine.sizing import Limits, fit, log_capacity, usable_memory
 from minimax_jax.engine.stream import TextStream
 from minimax_jax.errors import InputError, check_integer
@@ -147,14 +148,7 @@ class LLM:
     def generate(self, prompts: Prompt | Sequence[Prompt], sampling_params: Params = None) -> list[RequestOutput]:
         """Continue each prompt, under one `SamplingParams` or one each. All are checked before any runs."""
         prompts = [prompts] if isinstance(prompts, str | Mapping) else list(prompts)
-        params = list(sampling_params) if isinstance(sampling_params, Sequence) else [sampling_params] * len(prompts)
-        if len(params) != len(prompts):
-            raise InputError(
-                f"There are {len(prompts)} prompts but {len(params)} SamplingParams. Give one, or one each."
-            )
-        requests = [self._requests.completion(f"Prompt {i}", prompt, params[i]) for i, prompt in enumerate(prompts)]
-        self._engine.finish([sequence for request in requests for sequence in request.sequences])
-        return [request.result(next(self._request_ids)) for request in requests]
+        return self._finish(self._requests.completion, prompts, sampling_params)
 
     def chat(
         self,
@@ -167,8 +161,8 @@ class LLM:
         """Write the assistant's next turn in one conversation, or in each of a list of them."""
         several = isinstance(messages, Sequence) and messages and isinstance(messages[0], list | tuple)
         conversations: Any = messages if several else [messages]
-        prompts = [self._requests.template.render(each, tools, **chat_template_kwargs or {}) for each in conversations]
-        return self.generate(prompts, sampling_params)
+        make = functools.partial(self._requests.chat, tools=tools, variables=chat_template_kwargs)
+        return self._finish(make, conversations, sampling_params)
 
     def stream(self, prompt: Prompt | Sequence[Message], sampling_params: SamplingParams | None = None) -> TextStream:
         """The text of one reply, piece by piece, to a prompt or to a list of messages. Closing it frees the request."""
@@ -179,3 +173,13 @@ class LLM:
         rows: list[np.ndarray] = []
         self._engine.finish([self._requests.scored(token_ids, chunk_size, rows)])
         return np.stack(rows)
+
+    def _finish(self, make: Callable[..., Request], prompts: Sequence[Any], given: Params) -> list[RequestOutput]:
+        params = list(given) if isinstance(given, Sequence) else [given] * len(prompts)
+        if len(params) != len(prompts):
+            raise InputError(
+                f"There are {len(prompts)} prompts but {len(params)} SamplingParams. Give one, or one each."
+            )
+        requests = [make(f"Prompt {index}", prompt, params[index]) for index, prompt in enumerate(prompts)]
+        self._engine.finish([sequence for request in requests for sequence in request.sequences])
+        return [request.result(next(self._request_ids)) for request in requests]

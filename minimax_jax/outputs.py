@@ -1,7 +1,7 @@
 """What the engine returns, in vLLM's shapes."""
 
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import Any, Literal
 
 FinishReason = Literal["stop", "length"]
 
@@ -30,6 +30,8 @@ class CompletionOutput:
     finish_reason: FinishReason | None
     stop_reason: int | str | None
     """The requested stop string or stop token that ended the reply, if one did."""
+    message: dict[str, Any] | None = field(default=None, compare=False)
+    """In a chat, the text as an OpenAI-style message, with its `content`, `reasoning_content` and `tool_calls`."""
 
 
 @dataclass(frozen=True)

@@ -63,6 +63,14 @@ class Tokenizer:
     def added_ids(self) -> set[int]:
         return set(self.backend.get_added_tokens_decoder())
 
+    @functools.cached_property
+    def special_tokens(self) -> dict[int, str]:
+        return {id: token.content for id, token in self.backend.get_added_tokens_decoder().items() if token.special}
+
+    def special_ids(self, but: Sequence[str] = ()) -> set[int]:
+        """The special tokens, apart from those that are part of one of these texts."""
+        return {id for id, token in self.special_tokens.items() if not any(token in text for text in but)}
+
     @property
     def stop_token_ids(self) -> tuple[int, ...]:
         return () if self.pretrained.eos_token_id is None else (self.pretrained.eos_token_id,)
@@ -73,10 +81,11 @@ class Tokenizer:
             text.encode()
         except UnicodeEncodeError as error:
             raise InputError(f"The prompt is not valid Unicode at character {error.start}. Give it as UTF-8.") from None
-        return self.backend.encode(text, add_special_tokens=False).ids
+        # Unlike `encode`, this lets other threads run, so a long prompt does not hold up a server's engine.
+        return self.backend.encode_batch_fast([text], add_special_tokens=False)[0].ids
 
-    def decode(self, ids: Sequence[int], skip_special_tokens: bool = False) -> str:
-        return self.backend.decode(ids, skip_special_tokens=skip_special_tokens)
+    def decode(self, ids: Sequence[int]) -> str:
+        return self.backend.decode(ids, skip_special_tokens=False)
 
 
 def _import_transformers() -> Any:

@@ -13,13 +13,14 @@ from minimax_jax.cli.conversion import convert
 from minimax_jax.cli.demo import demo
 from minimax_jax.cli.generation import chat, generate
 from minimax_jax.cli.planning import plan
+from minimax_jax.cli.serving import serve
 from minimax_jax.cli.verification import verify
 from minimax_jax.errors import InputError
 
 PACKAGES = ("convert", "minimax_jax", "pallas_kernels")
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
-for command in (demo, convert, generate, chat, plan, verify):
+for command in (demo, convert, generate, chat, serve, plan, verify):
     app.command()(command)
 
 

@@ -50,6 +50,6 @@ def demo(
 
     logger.info("The first reply waits for the compiler, and later runs reuse its work.\n\n> %s", prompt)
     params = sampling.over(SamplingParams(temperature=0))
-    messages.append({"role": "assistant", "content": show_reply(llm, messages, params)})
+    messages.append(show_reply(llm, messages, params))
     if sys.stdin.isatty():
         converse(llm, params, messages)

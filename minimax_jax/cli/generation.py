@@ -4,10 +4,11 @@ import contextlib
 import logging
 import sys
 from collections.abc import Iterator
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
+from minimax_jax.chat.parser import Part
 from minimax_jax.cli.options import Conversation, EngineFlags, HostFlags, Model, SamplingFlags, expand_flags
 from minimax_jax.errors import InputError
 from minimax_jax.llm import LLM
@@ -39,7 +40,7 @@ def generate(
         raise InputError("--system needs the chat template, which --raw turns off. Use one or the other.")
     request = prompt if raw else [*_opening(system), {"role": "user", "content": prompt}]
     llm = engine.start(model, request, sampling, hosts)
-    show_reply(llm, request, sampling.over(llm.get_default_sampling_params()))
+    show_reply(llm, request, sampling.over(llm.get_default_sampling_params()), parsed=False)
 
 
 @expand_flags
@@ -56,19 +57,26 @@ def check_prompt(prompt: str) -> None:
         raise InputError("The prompt is empty. Give some text with --prompt.")
 
 
-def show_reply(llm: LLM, prompt: str | Conversation, params: SamplingParams) -> str:
-    """Print a reply as it is written, and return it."""
-    pieces = []
+def show_reply(llm: LLM, prompt: str | Conversation, params: SamplingParams, parsed: bool = True) -> dict[str, Any]:
+    """Print a reply as it is written, and return it as a message."""
     with contextlib.closing(llm.stream(prompt, params)) as stream:
-        for piece in stream:
-            pieces.append(piece)
+        for piece in _set_apart(stream.parts()) if parsed else stream:
             print(piece, end="", flush=True)
     print(flush=True)
     if stream.finish_reason == "length":
         logger.info(
             "The reply was cut off by --max-tokens (%s) or --max-model-len (%d).", params.max_tokens, llm.max_model_len
         )
-    return "".join(pieces)
+    return stream.message
+
+
+def _set_apart(parts: Iterator[Part]) -> Iterator[str]:
+    """Reasoning has a label and a blank line after it, and at a terminal it is dim."""
+    thinking = False
+    for kind, text in parts:
+        if thinking != (kind == "reasoning"):
+            text, thinking = ("\n\n" if thinking else "Thinking: ") + text, not thinking
+        yield typer.style(text, dim=True) if thinking and sys.stdout.isatty() else text
 
 
 def converse(llm: LLM, params: SamplingParams, messages: Conversation) -> None:
@@ -82,7 +90,7 @@ def converse(llm: LLM, params: SamplingParams, messages: Conversation) -> None:
             continue
         asked = [*messages, {"role": "user", "content": line}]
         try:
-            messages = [*asked, {"role": "assistant", "content": show_reply(llm, asked, params)}]
+            messages = [*asked, show_reply(llm, asked, params)]
         except (InputError, KeyboardInterrupt) as error:
             if not interactive:
                 raise

@@ -12,7 +12,7 @@ import typer
 from minimax_jax.llm import LLM
 from minimax_jax.params import SamplingParams
 
-Conversation = list[dict[str, str]]
+Conversation = list[dict[str, Any]]
 Model = Annotated[str, typer.Argument(help="An Orbax folder, a Hugging Face folder or a Hub id.", show_default=False)]
 
 

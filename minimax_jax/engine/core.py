@@ -35,7 +35,7 @@ class Engine:
     """
 
     def __init__(self, model: MiniMax, tokenizer: Tokenizer | None, capacity: Capacity, hosts: Hosts = ALONE) -> None:
-        self.stop_token_ids = model.stop_token_ids
+        self.vocabulary = model.vocabulary
         self.tokenizer = tokenizer
         self.capacity = capacity
         self.runner = Runner(model, capacity, hosts)
@@ -72,19 +72,19 @@ class Engine:
         if self._decoding:
             jax.block_until_ready(self._decoding.outputs)
 
-    def step(self) -> None:
-        """Run one chunk of prompts, and one token of every decoding sequence."""
+    def step(self) -> list[Sequence]:
+        """Run one chunk of prompts, and one token of every decoding sequence. Returns those that gained a token."""
         try:
-            before, self._decoding = self._decoding, None
+            before, self._decoding, gained = self._decoding, None, []
             if before and any(chunk.constrained for chunk in before.chunks):
                 # What may come next depends on the token before, so here the devices do wait for the host.
-                self._read(before)
-                before = None
+                gained, before = self._read(before), None
             plan = self.scheduler.plan()
             prefilling = self._launch(plan.prefill, decode=False)
             self._decoding = self._launch(plan.decode, decode=True)
             for launched in filter(None, (before, prefilling)):
-                self._read(launched)
+                gained += self._read(launched)
+            return gained
         except BaseException:
             # After Ctrl-C the cache may be a step ahead of the sequences. Recomputing them is always right.
             self._decoding = None
@@ -99,8 +99,8 @@ class Engine:
         self.scheduler.launched(chunks)
         return _Launched(chunks, outputs)
 
-    def _read(self, launched: _Launched) -> None:
-        outputs = launched.outputs
+    def _read(self, launched: _Launched) -> list[Sequence]:
+        outputs, gained = launched.outputs, []
         tokens, offset = np.asarray(outputs.tokens).tolist(), 0
         for row, chunk in enumerate(launched.chunks):
             sequence = chunk.sequence
@@ -111,8 +111,10 @@ class Engine:
             offset += chunk.length
             if chunk.emits and not sequence.finished:
                 self._emit(sequence, tokens[row], outputs.scores, row)
+                gained.append(sequence)
             if sequence.finished:
                 self.scheduler.remove(sequence)
+        return gained
 
     def _emit(self, sequence: Sequence, token: int, scores: Scores, row: int) -> None:
         if sequence.prompt_logits is not None:
@@ -125,7 +127,7 @@ class Engine:
         else:
             if sequence.logprobs is not None:
                 sequence.logprobs.append(self._logprobs(token, jax.device_get(scores), row, sequence.params.logprobs))
-            sequence.append(token, self.stop_token_ids)
+            sequence.append(token, self.vocabulary.stop_token_ids)
 
     def _score_prompt(self, sequence: Sequence, positions: range, hidden: Float32[np.ndarray, "tokens hidden"]) -> None:
         # Nothing follows the last token of a sequence that is only scored.

@@ -18,6 +18,10 @@ class Pool:
     def available(self) -> int:
         return len(self.free) + len(self.idle)
 
+    @property
+    def used(self) -> int:
+        return len(self.places) - self.available
+
     def take(self) -> int:
         """A place to write to."""
         if not self.free:

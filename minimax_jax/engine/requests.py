@@ -2,12 +2,14 @@
 
 import dataclasses
 import functools
+import threading
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from convert.generation import GenerationSettings
+from minimax_jax.chat.parser import Turn, parse_reply
 from minimax_jax.chat.template import ChatTemplate
 from minimax_jax.engine.sequence import Sequence
 from minimax_jax.engine.sizing import Capacity
@@ -25,10 +27,14 @@ class Request(NamedTuple):
     text: str | None
     sequences: list[Sequence]
     """One for each of the `n` completions."""
+    turn: Turn | None
+    """In a chat, how to read them."""
 
     def result(self, request_id: str) -> RequestOutput:
         first = self.sequences[0]
         outputs = [sequence.output(index) for index, sequence in enumerate(self.sequences)]
+        if turn := self.turn:
+            outputs = [dataclasses.replace(output, message=parse_reply(turn, output.text)) for output in outputs]
         metrics = RequestMetrics(
             arrival_time=first.arrival_time,
             first_token_time=min(sequence.first_token_time for sequence in self.sequences),
@@ -39,7 +45,7 @@ class Request(NamedTuple):
 
 
 class Requests:
-    """Makes the requests that one engine can run."""
+    """Makes the requests that one engine can run. Several threads may use it at once."""
 
     def __init__(
         self,
@@ -54,6 +60,7 @@ class Requests:
         self._tokenizer = tokenizer
         self._generation = generation
         self._seeds = np.random.SeedSequence(seed)
+        self._seeding = threading.Lock()
 
     def need_tokenizer(self) -> Tokenizer:
         if self._tokenizer is None:
@@ -72,12 +79,25 @@ class Requests:
             **{name: value for name in names if (value := getattr(self._generation, name)) is not None}
         )
 
-    def completion(self, name: str, prompt: Prompt, params: SamplingParams | None) -> Request:
+    def chat(
+        self,
+        name: str,
+        messages: Any,
+        params: SamplingParams | None,
+        tools: Any = None,
+        variables: Mapping[str, Any] | None = None,
+    ) -> Request:
+        """A request for the assistant's next turn."""
+        prompt = self.template.render(messages, tools, **variables or {})
+        return self.completion(name, prompt, params, Turn.after(prompt, self.template.format, tools))
+
+    def completion(self, name: str, prompt: Prompt, params: SamplingParams | None, turn: Turn | None = None) -> Request:
         """A request to continue a prompt, which errors call `name`."""
         params = self._check_params(params)
         text, tokens = self._encode(name, prompt)
         tokens, longest = self._check_prompt(name, tokens, room=1), self._capacity.max_model_len
-        seeds = self._seeds if params.seed is None else np.random.SeedSequence(params.seed)
+        with self._seeding:
+            seeds = (self._seeds if params.seed is None else np.random.SeedSequence(params.seed)).spawn(params.n)
         sequences = [
             Sequence(
                 tokens=tokens.copy(),
@@ -85,22 +105,22 @@ class Requests:
                 key=seed.generate_state(2),
                 max_length=min(len(tokens) + (params.max_tokens or longest), longest),
                 max_chunk=longest,
-                reply=ReplyText(self._tokenizer, params),
+                reply=ReplyText(self._tokenizer, params, turn.format.tags if turn else ()),
                 logprobs=None if params.logprobs is None else [],
                 prompt_logprobs=None if params.prompt_logprobs is None or index else [None],
             )
-            for index, seed in enumerate(seeds.spawn(params.n))
+            for index, seed in enumerate(seeds)
         ]
-        return Request(text, sequences)
+        return Request(text, sequences, turn)
 
-    def streamed(self, prompt: Any, params: SamplingParams | None) -> Sequence:
-        """A sequence of which only the text will be read, for a prompt or a list of messages."""
+    def streamed(self, prompt: Any, params: SamplingParams | None) -> Request:
+        """A request of which only the text will be read, for a prompt or a list of messages."""
         self.need_tokenizer()
-        prompt = prompt if isinstance(prompt, str | Mapping) else self.template.render(prompt)
-        sequence, *others = self.completion("The prompt", prompt, params).sequences
+        request = (self.completion if isinstance(prompt, str | Mapping) else self.chat)("The prompt", prompt, params)
+        sequence, *others = request.sequences
         if others or sequence.logprobs is not None or sequence.prompt_logprobs is not None:
             raise InputError("stream gives the text of one reply. For n, logprobs or prompt_logprobs, use generate.")
-        return sequence
+        return request
 
     def scored(self, token_ids: Any, chunk_size: int | None, logits: list[np.ndarray]) -> Sequence:
         """A sequence that has no reply, and appends the logits after each of its tokens to `logits`."""

@@ -2,8 +2,12 @@
 
 import contextlib
 from collections.abc import Generator, Iterator
+from typing import Any
 
+from minimax_jax.chat.formats import PLAIN
+from minimax_jax.chat.parser import Part, ReplyParser, Turn, parse_reply
 from minimax_jax.engine.core import Engine
+from minimax_jax.engine.requests import Request
 from minimax_jax.engine.sequence import Sequence
 from minimax_jax.outputs import FinishReason
 
@@ -11,12 +15,23 @@ from minimax_jax.outputs import FinishReason
 class TextStream(Iterator[str]):
     """Each `next` steps the engine until there is more text. Closing or dropping the stream frees the request."""
 
-    def __init__(self, engine: Engine, sequence: Sequence) -> None:
-        self._sequence = sequence
-        self._pieces = _pieces(engine, sequence)
+    def __init__(self, engine: Engine, request: Request) -> None:
+        (self._sequence,), self._turn = request.sequences, request.turn or Turn(PLAIN)
+        self._pieces = _pieces(engine, self._sequence)
 
     def __next__(self) -> str:
         return next(self._pieces)
+
+    def parts(self) -> Iterator[Part]:
+        """In place of the text as it was written: pairs of "reasoning" or "content", and more of that."""
+        parser = ReplyParser(self._turn)
+        for piece in self:
+            yield from parser.feed(piece)
+        yield from parser.feed("", last=True)
+
+    @property
+    def message(self) -> dict[str, Any]:
+        return parse_reply(self._turn, self._sequence.reply.text)
 
     def close(self) -> None:
         self._pieces.close()

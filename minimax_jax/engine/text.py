@@ -9,18 +9,19 @@ from minimax_jax.tokenizer import Tokenizer
 class ReplyText:
     """Decodes incrementally, never splitting a character, and cuts the text at the first stop string."""
 
-    def __init__(self, tokenizer: Tokenizer | None, params: SamplingParams) -> None:
+    def __init__(self, tokenizer: Tokenizer | None, params: SamplingParams, tags: tuple[str, ...] = ()) -> None:
+        """The `tags` stay in the text even if they are special tokens, because a parser will look for them."""
         self.text = ""
         self._tokenizer = tokenizer
         self._stops = list(params.stop or ())
-        self._skip_special = params.skip_special_tokens
-        self._stream = DecodeStream(skip_special_tokens=params.skip_special_tokens)
+        self._skipped = tokenizer.special_ids(but=tags) if tokenizer and params.skip_special_tokens else set()
+        self._stream = DecodeStream(skip_special_tokens=False)
         self._tokens: list[int] = []
         self._closed = False
 
     def add(self, token: int) -> str | None:
         """Decode one more token, and return the stop string that it completes, if any."""
-        if self._tokenizer is None:
+        if self._tokenizer is None or token in self._skipped:
             return None
         self._tokens.append(token)
         searched = len(self.text)
@@ -35,7 +36,7 @@ class ReplyText:
     def close(self) -> None:
         """End the text, releasing any bytes that were waiting for the rest of their character."""
         if self._tokenizer is not None and not self._closed:
-            self.text += self._tokenizer.decode(self._tokens, self._skip_special)[len(self.text) :]
+            self.text += self._tokenizer.decode(self._tokens)[len(self.text) :]
         self._closed = True
 
     @property

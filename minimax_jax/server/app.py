@@ -1,0 +1,176 @@
+"""The routes."""
+
+import asyncio
+import json
+import logging
+import secrets
+import time
+from collections.abc import AsyncIterator, Callable
+from dataclasses import dataclass
+from typing import Any
+
+from fastapi import APIRouter, Depends, FastAPI, Request, Response
+from fastapi.responses import StreamingResponse
+from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
+from starlette.exceptions import HTTPException
+from starlette.requests import ClientDisconnect
+
+from minimax_jax.errors import InputError, check_integer
+from minimax_jax.server.chat import Chat
+from minimax_jax.server.completions import Completion
+from minimax_jax.server.errors import ApiError
+from minimax_jax.server.exchange import Backend, Exchange
+from minimax_jax.server.jobs import Dispatcher, Job
+from minimax_jax.server.metrics import Metrics
+from minimax_jax.server.protocol import Body, ChatBody, CompletionBody, Json
+
+logger = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Settings:
+    name: str
+    api_key: str | None
+    max_queued: int
+    max_request_bytes: int
+
+    def __post_init__(self) -> None:
+        check_integer("--max-queued", self.max_queued, least=0)
+        check_integer("--max-request-bytes", self.max_request_bytes, least=1)
+        if self.api_key == "":
+            raise InputError("--api-key is empty. Give a key, or leave the flag out to ask for none.")
+
+
+class Service:
+    """It answers from the start, with 503 until it has a `backend`."""
+
+    def __init__(self, settings: Settings) -> None:
+        self.settings, self.metrics = settings, Metrics()
+        self.backend: Backend | None = None
+        self._created = int(time.time())
+        self._watchers: set[asyncio.Task[None]] = set()
+
+        api = APIRouter(prefix="/v1", dependencies=[Depends(self._authorize)])
+        api.post("/chat/completions")(self._chat)
+        api.post("/completions")(self._complete)
+        api.get("/models")(self._models)
+        api.get("/models/{name:path}")(self._model)
+        self.app = FastAPI(openapi_url=None, exception_handlers={ApiError: _refuse, HTTPException: _refuse})
+        self.app.include_router(api)
+        self.app.get("/health")(self._health)
+        self.app.get("/metrics")(self._metrics)
+
+    async def _authorize(self, request: Request) -> None:
+        scheme, _, key = request.headers.get("authorization", "").partition(" ")
+        if (wanted := self.settings.api_key) and not (
+            scheme.lower() == "bearer" and secrets.compare_digest(key.encode("latin-1"), wanted.encode())
+        ):
+            raise ApiError(401, "Send this server's API key, as `Authorization: Bearer KEY`.", code="invalid_api_key")
+
+    async def _health(self) -> Response:
+        self._ready()
+        return _json({"status": "ready"})
+
+    async def _metrics(self) -> Response:
+        return Response(generate_latest(self.metrics.registry), media_type=CONTENT_TYPE_LATEST)
+
+    async def _models(self) -> Response:
+        return _json({"object": "list", "data": [self._card()]})
+
+    async def _model(self, name: str) -> Response:
+        self._check_name(name)
+        return _json(self._card())
+
+    async def _chat(self, request: Request) -> Response:
+        return await self._respond(request, ChatBody, Chat)
+
+    async def _complete(self, request: Request) -> Response:
+        return await self._respond(request, CompletionBody, Completion)
+
+    async def _respond(self, request: Request, kind: type[Body], prepare: Callable[..., Exchange]) -> Response:
+        try:
+            response = await self._generate(request, kind, prepare)
+        except Exception as error:
+            response = _json((failure := _as_api_error(error)).body, failure.status)
+        self.metrics.responses.labels(response.status_code).inc()
+        return response
+
+    async def _generate(self, request: Request, kind: type[Body], prepare: Callable[..., Exchange]) -> Response:
+        body, backend = kind.parse(await self._read(request)), self._ready()
+        self._check_name(body.model)
+        job = backend.dispatcher.open(body.choices, body.stream)
+        self._watchers.add(watcher := asyncio.create_task(_close_at_the_end(request, backend.dispatcher, job)))
+        watcher.add_done_callback(self._watchers.discard)
+        try:
+            exchange = await asyncio.to_thread(prepare, backend, body)
+        except RecursionError:
+            raise InputError("The request is nested too deeply.") from None
+        backend.dispatcher.start(job, exchange.sequences)
+        if not body.stream:
+            return _json(await exchange.whole(job.updates()))
+        events, unbuffered = _events(exchange.chunks(job.updates())), {"Cache-Control": "no-cache"}
+        return StreamingResponse(events, media_type="text/event-stream", headers=unbuffered)
+
+    async def _read(self, request: Request) -> bytes:
+        most, raw = self.settings.max_request_bytes, bytearray()
+        async for piece in request.stream():
+            raw += piece
+            if len(raw) > most:
+                raise ApiError(
+                    413, f"The request is over this server's limit of {most} bytes.", code="request_too_large"
+                )
+        return bytes(raw)
+
+    def _ready(self) -> Backend:
+        if self.backend is None:
+            raise ApiError(503, "The model is still loading and compiling.", code="loading")
+        if failure := self.backend.dispatcher.failure:
+            raise ApiError(503, failure, code="engine_failed")
+        return self.backend
+
+    def _check_name(self, name: str | None) -> None:
+        if name not in (None, self.settings.name):
+            message = f"This server has the model {self.settings.name!r}, and not {name!r:.80}."
+            raise ApiError(404, message, param="model", code="model_not_found")
+
+    def _card(self) -> Json:
+        card = {"id": self.settings.name, "object": "model", "created": self._created, "owned_by": "minimax-jax"}
+        return card | {"max_model_len": self._ready().max_model_len}
+
+
+async def _close_at_the_end(request: Request, dispatcher: Dispatcher, job: Job) -> None:
+    """Every job ends here: ASGI reports a disconnection when the client goes, and when the response is complete."""
+    try:
+        while (await request.receive())["type"] != "http.disconnect":
+            pass
+    finally:
+        dispatcher.close(job)
+
+
+async def _events(chunks: AsyncIterator[Json]) -> AsyncIterator[str]:
+    """Once the status has gone out, an error can only be the last event."""
+    try:
+        async for chunk in chunks:
+            yield f"data: {json.dumps(chunk)}\n\n"
+    except Exception as error:
+        yield f"data: {json.dumps(_as_api_error(error).body)}\n\n"
+    yield "data: [DONE]\n\n"
+
+
+def _as_api_error(error: Exception) -> ApiError:
+    if isinstance(error, ClientDisconnect):
+        return ApiError(499, "The client has gone.")
+    if not isinstance(error, ApiError | InputError):
+        logger.error("A request has failed", exc_info=error)
+    return ApiError.of(error)
+
+
+async def _refuse(request: Request, error: Any) -> Response:
+    if isinstance(error, HTTPException):
+        error = ApiError(error.status_code, f"{error.detail}: {request.method} {request.url.path}")
+    return _json(error.body, error.status)
+
+
+def _json(body: Json, status: int = 200) -> Response:
+    """Escaping all but ASCII is safe even for an error that quotes a broken character."""
+    return Response(json.dumps(body), status, {"Retry-After": "1"} if status == 429 else None, "application/json")

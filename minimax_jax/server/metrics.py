@@ -1,0 +1,63 @@
+"""The figures of `/metrics`."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, ProcessCollector
+
+from minimax_jax.engine.scheduler import Scheduler
+from minimax_jax.engine.sequence import Sequence
+
+_SECONDS = tuple(round(0.01 * 2**power, 2) for power in range(18))
+
+
+class Metrics:
+    def __init__(self) -> None:
+        self.registry = CollectorRegistry()
+        ProcessCollector(registry=self.registry)
+        self.responses = self._make(Counter, "responses", "Responses on the two generating routes.", ["status"])
+        self._ended = self._make(Counter, "sequences", "Sequences that have ended, by why.", ["reason"])
+        self._prompt = self._make(Counter, "prompt_tokens", "Prompt tokens, cached or not.")
+        self._cached = self._make(Counter, "cached_tokens", "Prompt tokens that came from the prefix cache.")
+        self._generated = self._make(Counter, "generated_tokens", "Tokens generated.")
+        self._compiled = self._make(Counter, "compilations", "Programs compiled since the engine was warm.")
+        self._first = self._make(Histogram, "first_token_seconds", "Time to the first token.", buckets=_SECONDS)
+        self._whole = self._make(Histogram, "sequence_seconds", "Time to the last token.", buckets=_SECONDS)
+
+    def watch(self, scheduler: Scheduler) -> None:
+        """Start reporting on a warm engine."""
+        held = scheduler.allocator
+        gauges: list[tuple[str, str, Callable[[], float]]] = [
+            ("sequences_running", "Sequences that have a slot.", lambda: len(scheduler.running)),
+            ("sequences_waiting", "Sequences in the queue.", lambda: len(scheduler.waiting)),
+            ("preemptions", "Times that a sequence has had to give up its pages.", lambda: scheduler.preemptions),
+            ("pages", "KV pages in all.", lambda: len(held.pages.places)),
+            ("pages_used", "KV pages that sequences hold.", lambda: held.pages.used),
+            ("pages_cached", "KV pages that only the prefix cache holds.", lambda: len(held.pages.idle)),
+            ("slots_used", "Slots that sequences hold.", lambda: held.slots.used),
+            ("snapshots_used", "Snapshots that sequences hold.", lambda: held.snapshots.used),
+            ("snapshots_cached", "Snapshots that only the prefix cache holds.", lambda: len(held.snapshots.idle)),
+        ]
+        for name, meaning, read in gauges:
+            self._make(Gauge, name, meaning).set_function(read)
+        jax.monitoring.register_event_duration_secs_listener(self._count_compilation)
+
+    def count_token(self, sequence: Sequence) -> None:
+        self._generated.inc()
+        if len(sequence.tokens) == sequence.prompt_length + 1:
+            self._prompt.inc(sequence.prompt_length)
+            self._cached.inc(sequence.cached_tokens)
+            self._first.observe(sequence.first_token_time - sequence.arrival_time)
+
+    def count_end(self, sequence: Sequence) -> None:
+        self._ended.labels("error" if sequence.failure else sequence.finish_reason or "abandoned").inc()
+        if sequence.finish_reason:
+            self._whole.observe(sequence.last_token_time - sequence.arrival_time)
+
+    def _count_compilation(self, event: str, duration_secs: float, **details: Any) -> None:
+        if event.endswith("jaxpr_to_mlir_module_duration"):
+            self._compiled.inc()
+
+    def _make(self, kind: type, name: str, meaning: str, *labels: Any, **options: Any) -> Any:
+        return kind(name, meaning, *labels, namespace="minimax_jax", registry=self.registry, **options)

@@ -1,0 +1,83 @@
+"""The life of a server: listen, load, warm up, answer, and finish what is running when told to stop."""
+
+import ipaddress
+import logging
+import signal
+import socket
+import threading
+from collections.abc import Callable
+
+import uvicorn
+
+from minimax_jax.chat.formats import detect_format
+from minimax_jax.errors import InputError
+from minimax_jax.llm import LLM
+from minimax_jax.server.app import Service, Settings
+from minimax_jax.server.exchange import Backend
+from minimax_jax.server.guide import Guides
+from minimax_jax.server.jobs import Dispatcher
+
+logger = logging.getLogger(__name__)
+
+_BACKLOG = 2048
+# Longer than clients keep an idle connection, so that it is never the server that closes one under a new request.
+_KEEP_ALIVE_SECONDS = 120
+
+
+def serve(load: Callable[[], LLM], host: str, port: int, settings: Settings) -> bool:
+    """Answer until a signal comes, and say whether the engine stayed sound. It must be called on the main thread."""
+    service = Service(settings)
+    config = uvicorn.Config(
+        service.app, log_level="warning", lifespan="off", backlog=_BACKLOG, timeout_keep_alive=_KEEP_ALIVE_SECONDS
+    )
+    server, listener = uvicorn.Server(config), _listen(host, port)
+    address, port = listener.getsockname()[:2]
+    url = f"http://{f'[{address}]' if ':' in address else address}:{port}"
+    if not settings.api_key and not ipaddress.ip_address(address).is_loopback:
+        logger.warning("Anyone who can reach %s can use this model. --api-key would ask them for a key.", url)
+    logger.info("Listening at %s, where /health will say when the model is ready", url)
+    http = threading.Thread(target=server.run, args=([listener],), name="http", daemon=True)
+    http.start()
+
+    backend = _prepare(load(), service)
+    on_first_signal(lambda: setattr(server, "should_exit", True))
+    service.backend = backend
+    logger.info("Ready: %s/v1 serves %s", url, settings.name)
+    backend.dispatcher.run(http.is_alive)
+    return backend.dispatcher.failure is None
+
+
+def on_first_signal(wind_down: Callable[[], None]) -> None:
+    """The first SIGTERM or Ctrl-C calls this. A second has its usual effect."""
+    usual = {number: signal.getsignal(number) for number in (signal.SIGTERM, signal.SIGINT)}
+
+    def handle(*_: object) -> None:
+        for number, handler in usual.items():
+            signal.signal(number, handler)
+        logger.info("Stopping once the requests that have arrived are answered. Signal again to stop now.")
+        wind_down()
+
+    for number in usual:
+        signal.signal(number, handle)
+
+
+def _listen(host: str, port: int) -> socket.socket:
+    try:
+        family = socket.AF_INET6 if ":" in host else socket.AF_INET
+        listener = socket.create_server((host, port), family=family, backlog=_BACKLOG)
+    except (OSError, OverflowError) as error:
+        raise InputError(f"Cannot listen at {host}:{port} ({error}). Choose another --host or --port.") from error
+    # Connections inherit this. Without it a small write can be held back for 40 ms.
+    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+    return listener
+
+
+def _prepare(llm: LLM, service: Service) -> Backend:
+    engine, tokenizer = llm._engine, llm._requests.need_tokenizer()
+    format = detect_format(str(tokenizer.pretrained.chat_template))
+    logger.info("Replies are read as %s. Compiling every step, so that no request has to wait for that", format.name)
+    guides = Guides(tokenizer, engine.vocabulary, format.tags)
+    llm.warm_up()
+    service.metrics.watch(engine.scheduler)
+    dispatcher = Dispatcher(engine, service.metrics, service.settings.max_queued)
+    return Backend(service.settings.name, llm.max_model_len, llm._requests, guides, dispatcher)
