@@ -10,17 +10,14 @@ import numpy as np
 
 from minimax_jax import LLM, SamplingParams
 
+SMALL = {"dtype": "float32", "tensor_parallel_size": 1, "max_model_len": 512, "max_num_seqs": 4}
+SMALL |= {"max_num_batched_tokens": 64}
+SMALL_FLAGS = [word for name, value in SMALL.items() for word in (f"--{name.replace('_', '-')}", str(value))]
+
 
 def small_llm(folder, **options):
     """An engine in float32 on one device, with few shapes to compile."""
-    defaults = {
-        "dtype": "float32",
-        "tensor_parallel_size": 1,
-        "max_model_len": 512,
-        "max_num_seqs": 4,
-        "max_num_batched_tokens": 64,
-    }
-    return LLM(folder, **(defaults | options))
+    return LLM(folder, **(SMALL | options))
 
 
 def greedy(max_tokens, **options):

@@ -2,11 +2,10 @@ from pathlib import Path
 
 import pytest
 
-from tests.support import greedy, run_python, small_llm
+from tests.support import SMALL_FLAGS, greedy, run_python, small_llm
 
 EXAMPLES = Path(__file__).parents[1] / "examples"
-FLAGS = ["--dtype", "float32", "--tensor-parallel-size", "1", "--max-model-len", "512", "--max-num-seqs", "4"]
-FLAGS += ["--max-num-batched-tokens", "64", "--temperature", "0", "--max-tokens", "12", "--ignore-eos"]
+FLAGS = [*SMALL_FLAGS, "--temperature", "0", "--max-tokens", "12", "--ignore-eos"]
 
 
 @pytest.fixture(scope="module")

@@ -1,13 +1,16 @@
 """The demo, on the real SmolLM2 weights."""
 
+import json
 from pydoc_data.topics import topics
 
+import jsonschema
 import numpy as np
 import pytest
 from scipy.special import log_softmax
 
 from minimax_jax import SamplingParams
 from minimax_jax.cli.demo import SOURCE
+from tests.server.conftest import client_of, running
 from tests.support import run_python, small_llm
 
 pytestmark = [pytest.mark.hub, pytest.mark.xdist_group("demo")]
@@ -40,6 +43,28 @@ def test_its_float32_tokens_on_three_devices_are_the_original_models(demo):
         expected = original.generate(**prompt, max_new_tokens=40, do_sample=False)[0].tolist()
         (result,) = llm.chat(messages, SamplingParams(temperature=0, max_tokens=40))
         assert result.prompt_token_ids + result.outputs[0].token_ids == expected
+
+
+def test_a_hundred_sampled_replies_meet_a_json_schema(demo, monkeypatch):
+    monkeypatch.delenv("XLA_FLAGS")
+    properties = {
+        "city": {"type": "string", "minLength": 2, "maxLength": 20},
+        "millions": {"type": "integer", "minimum": 0, "maximum": 40},
+        "sights": {"type": "array", "items": {"enum": ["river", "castle", "beach"]}, "maxItems": 2},
+    }
+    schema = {"type": "object", "properties": properties, "required": [*properties], "additionalProperties": False}
+    request = {
+        "messages": [{"role": "system", "content": "Use JSON."}, {"role": "user", "content": "Name a city."}],
+        "response_format": {"type": "json_schema", "json_schema": {"name": "city", "schema": schema}},
+    }
+    flags = ["--max-num-seqs", 16, "--max-num-batched-tokens", 32, "--dtype", "bfloat16"]
+    with running(demo[0] / "orbax", *flags) as server, client_of(server.wait_until_ready()) as client:
+        reply = client.chat.completions.create(model="tiny", n=100, seed=0, temperature=1, timeout=900, **request)
+    texts = [choice.message.content for choice in reply.choices]
+    for text in texts:
+        jsonschema.validate(json.loads(text), schema)
+    assert len(texts) == 100
+    assert len(set(texts)) > 20
 
 
 def test_an_e4m3_cache_barely_changes_its_predictions_on_real_text(demo, record_property):

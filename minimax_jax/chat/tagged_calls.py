@@ -74,7 +74,8 @@ def _read_element(text: Scanner, schema: Schema, write: Sink, depth: int) -> Rea
     if tag not in (None, _CLOSE) and depth < _DEEPEST:
         as_list = tag != _OPEN and ("array" in schema.types or "object" not in schema.types)
         return (yield from _read_children(text, schema, write, depth, as_list))
-    value = Value(schema.types, write)
+    # Since nulls are left out, the text "null" is a string wherever it may be one.
+    value = Value(schema.types - {"null"} if "string" in schema.types else schema.types, write)
     whole = (yield from text.pour(value.add, _CLOSE)) is not None and (yield from text.until(">")) is not None
     value.close() if whole else value.leave_open()
     return whole

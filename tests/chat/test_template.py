@@ -5,10 +5,12 @@ import pytest
 
 from minimax_jax import CheckpointError, InputError
 from minimax_jax.chat.template import ChatTemplate
+from minimax_jax.engine.sequence import Sequence
 from minimax_jax.tokenizer import Tokenizer
 from tests import tiny
+from tests.chat.helpers import M2_LIKE, TEXT_01_LIKE, template_of
 from tests.shared import shared
-from tests.support import greedy, small_llm
+from tests.support import SMALL_FLAGS, greedy, small_llm
 
 TOOLS = [{"type": "function", "function": {"name": "add", "parameters": {"properties": {"z": {}, "a": {}}}}}]
 CALL = {"id": "call-1", "type": "function", "function": {"name": "add", "arguments": '{"z": 1, "a": "é"}'}}
@@ -20,10 +22,6 @@ ROUND_TRIP = [
 ]
 
 
-def template_of(folder, source):
-    tiny.write_tokenizer(folder)
-    (folder / "chat_template.jinja").write_text(source)
-    return ChatTemplate(Tokenizer.find(folder))
 
 
 def test_chat_and_stream_go_through_the_template(checkpoint):
@@ -115,3 +113,69 @@ def test_a_checkpoints_own_tokenizer_code_never_runs(tmp_path):
     settings = {"tokenizer_class": "Custom", "auto_map": {"AutoTokenizer": ["custom.Custom", "custom.Custom"]}}
     (tmp_path / "tokenizer_config.json").write_text(json.dumps(settings))
     assert Tokenizer.find(tmp_path).encode("Hi") == list(b"Hi")
+
+
+def released(folder, name):
+    return template_of(folder, shared(f"templates/{name}.jinja").read_text())
+
+
+@pytest.mark.parametrize(("name", "tag"), [("stand-in", "think"), ("m1", "think"), ("m2", "think"), ("m3", "mm:think")])
+def test_every_spelling_of_earlier_reasoning_renders_one_prompt(tmp_path, name, tag):
+    template = template_of(tmp_path, M2_LIKE) if name == "stand-in" else released(tmp_path, name)
+    spellings = [
+        {"content": "Sure.", "reasoning_content": "I should add."},
+        {"content": "Sure.", "reasoning": "I should add.", "reasoning_content": None},
+        {"content": "Sure.", "reasoning_details": [{"text": "I should "}, {"type": "reasoning.text", "text": "add."}]},
+        {"content": f"<{tag}>\nI should add.\n</{tag}>\n\nSure."},
+        {"content": f"I should add.</{tag}>Sure."},
+        {"content": f"<{tag}>I should add.</{tag}>Sure.", "reasoning": "I should add."},
+    ]
+    (prompt,) = {template.render([*ROUND_TRIP[:2], ROUND_TRIP[2] | each, ROUND_TRIP[3]], TOOLS) for each in spellings}
+    assert prompt.count("I should add.") == 1
+
+
+def test_a_tag_in_the_content_beside_reasoning_is_content(tmp_path):
+    answer = {"role": "assistant", "content": "Close it with </think>, twice: </think>.", "reasoning_content": ""}
+    assert answer["content"] in released(tmp_path, "m2").render([ROUND_TRIP[1], answer])
+
+
+@pytest.mark.parametrize(("name", "expected"), [("m1", "M1"), ("m2", "M2"), ("m3", "M3")])
+def test_the_template_names_the_format(tmp_path, name, expected):
+    assert released(tmp_path, name).format.name == expected
+    assert template_of(tmp_path, tiny.CHAT_TEMPLATE).format.name == "plain text"
+
+
+def test_roles_get_the_names_that_the_template_knows(tmp_path):
+    prompt = template_of(tmp_path, TEXT_01_LIKE).render(ROUND_TRIP, TOOLS)
+    assert '<function_call>```typescript\nfunctions.add({"z": 1, "a": "é"})\n```<|end|>[functionadd]3' in prompt
+    assert template_of(tmp_path, M2_LIKE).render([{"role": "developer", "content": "Hi"}]).startswith("<|system|>Hi")
+
+
+@pytest.mark.parametrize(
+    ("variables", "message"),
+    [
+        ({"enable_thinking": False}, "'enable_thinking', which is no setting"),
+        ({"chat_template": "{{ 1 }}"}, "'chat_template', which is no setting"),
+        ({"messages": []}, "'messages', which is no setting"),
+        ({"thinking_mode": "off"}, "one of enabled, disabled, adaptive"),
+    ],
+)
+def test_a_setting_that_the_template_would_ignore_is_refused(tmp_path, variables, message):
+    template = template_of(tmp_path, "{# <mm:think> chat_template #}{{ thinking_mode }}" + tiny.CHAT_TEMPLATE)
+    assert template.render(ROUND_TRIP[:2], thinking_mode="disabled").startswith("disabled")
+    with pytest.raises(InputError, match=message):
+        template.render(ROUND_TRIP[:2], **variables)
+
+
+def test_llm_chat_and_the_chat_command_set_the_reasoning_apart(tmp_path, command, monkeypatch):
+    """The closing tag is a special token here, which must not be skipped with the others."""
+    folder = tiny.write_checkpoint(tmp_path, "m2")
+    (folder / "chat_template.jinja").write_text(M2_LIKE)
+    (folder / "tokenizer.json").write_text((folder / "tokenizer.json").read_text().replace("<|system|>", "</think>"))
+    script, append = [*b"Hm.\n", 257, 258, *b"\n\nYes", 256], Sequence.append
+    monkeypatch.setattr(Sequence, "append", lambda self, _, stops: append(self, script[len(self.generated)], stops))
+
+    (output,) = small_llm(folder).chat([ROUND_TRIP[1]], greedy(20, ignore_eos=False))[0].outputs
+    assert output.text == "Hm.\n</think>\n\nYes"
+    assert output.message == {"role": "assistant", "content": "Yes", "reasoning_content": "Hm."}
+    assert command("chat", folder, *SMALL_FLAGS, stdin="Well?\n")[:2] == (0, "Thinking: Hm.\n\nYes\n")

@@ -1,0 +1,40 @@
+"""The real command, except that a request's `user` field can script its reply, since random weights call no tools.
+
+A script is a constraint that allows one token at a time, so the reply still goes through the devices.
+"""
+
+import json
+import time
+
+import numpy as np
+
+from minimax_jax import cli
+from minimax_jax.server.exchange import Exchange
+from tests import tiny
+
+
+class Script:
+    def __init__(self, say, pause=0, crash=False):
+        self._tokens, self._pause, self._crash = [*say.encode(), tiny.STOP_TOKEN], pause, crash
+
+    @property
+    def allowed(self):
+        return np.packbits(np.arange(288) == self._tokens[0], bitorder="little").view(np.uint32)
+
+    def accept(self, token):
+        if self._crash:
+            raise RuntimeError("The device is lost")
+        time.sleep(self._pause)
+        del self._tokens[0]
+        return False
+
+
+def scripted(self, backend, body, requests, grammar, real=Exchange.__init__):
+    real(self, backend, body, requests, grammar)
+    for sequence in self.sequences if body.user else ():
+        sequence.constraint = Script(**json.loads(body.user))
+
+
+if __name__ == "__main__":
+    Exchange.__init__ = scripted
+    cli.main()
