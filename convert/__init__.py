@@ -1,9 +1,10 @@
-"""MiniMax checkpoints as files: reading Hugging Face's layout, and writing and reading Orbax."""
+"""MiniMax checkpoints as files: from Hugging Face's layout to Orbax, and back."""
 
 from convert.checkpoint import open_checkpoint
 from convert.config import ModelConfig
 from convert.conversion import ConversionPlan, convert_checkpoint, plan_conversion
 from convert.errors import CheckpointError
+from convert.exporting import export_checkpoint
 from convert.integrity import check_checkpoint
 
 __all__ = [
@@ -12,6 +13,7 @@ __all__ = [
     "ModelConfig",
     "check_checkpoint",
     "convert_checkpoint",
+    "export_checkpoint",
     "open_checkpoint",
     "plan_conversion",
 ]

@@ -5,31 +5,24 @@ from collections.abc import Callable, Mapping
 from concurrent.futures import Executor, ThreadPoolExecutor
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Protocol
 
 import jax
-import numpy as np
 
+from convert.adapters import AdaptedWeights
 from convert.config import ModelConfig
 from convert.dialects import parse_config
+from convert.errors import CheckpointError
 from convert.generation import GenerationSettings, read_generation_settings
 from convert.hub import locate
 from convert.huggingface import HuggingFaceWeights, read_raw_config
+from convert.settings import Settings
 from convert.shards import read_headers, read_weight_map
-from convert.stored import OrbaxWeights, is_orbax, read_manifest
+from convert.stored import MANIFEST_FILE, OrbaxWeights, is_orbax, read_manifest
 from convert.tensors import Index, TensorSpec, check_names
+from convert.weights import Weights, fingerprint
 
 # One thread cannot keep a fast disk busy.
 _READERS = 8
-
-
-class Weights(Protocol):
-    """The model's tensors on disk, under their stored names."""
-
-    tensors: dict[str, TensorSpec]
-
-    def read(self, name: str, index: Index) -> np.ndarray:
-        """One box of a tensor, in memory of its own."""
 
 
 @dataclass(frozen=True)
@@ -79,8 +72,37 @@ def open_checkpoint(
     # The manifest comes first, since a newer format may have a config that this version would misjudge.
     manifest = read_manifest(folder) if is_orbax(folder) else None
     config = parse_config(read_raw_config(folder))
-    weights = OrbaxWeights(folder, manifest, config) if manifest else HuggingFaceWeights(read_headers(folder), config)
+    weights: Weights
+    if manifest is None:
+        weights = HuggingFaceWeights(read_headers(folder), config)
+    elif "base" in manifest:
+        adapter, (base, place) = OrbaxWeights(folder, manifest, None), _open_base(folder, manifest.section("base"))
+        weights = AdaptedWeights(base, adapter, config, place)
+    else:
+        weights = OrbaxWeights(folder, manifest, config)
     return Checkpoint(config, read_generation_settings(folder), folder, weights)
+
+
+def _open_base(folder: Path, described: Settings) -> tuple[Weights, str]:
+    """The model that an adapter was trained on, from the first place that has it, and that place."""
+    places = described.get("places")
+    if not isinstance(places, list) or not places or not all(isinstance(place, str) for place in places):
+        raise described.invalid("places", "must be a list of paths or Hub ids")
+    for place in places:
+        place = str((folder / place).resolve()) if place.startswith((".", "/")) else place
+        try:
+            if is_orbax(Path(place)) and "base" in read_manifest(Path(place)):
+                raise CheckpointError(f"{place} is an adapter too.")
+            base = open_checkpoint(place)._weights
+            if fingerprint(base) == described.get("fingerprint"):
+                return base, place
+            cause = f"{place} has other weights than those it was trained on."
+        except CheckpointError as error:
+            cause = str(error)
+    raise CheckpointError(
+        f"{folder} is an adapter, and its base model cannot be used. {cause} Put the model back, or give its folder "
+        f"or Hub id under base.places in the adapter's {MANIFEST_FILE}."
+    )
 
 
 def check_before_download(folder: Path) -> ModelConfig:

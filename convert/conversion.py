@@ -1,6 +1,5 @@
 """From a Hugging Face checkpoint to an Orbax one."""
 
-import hashlib
 import logging
 import os
 import typing
@@ -13,9 +12,10 @@ from convert.errors import CheckpointError
 from convert.hub import Headers, cache_folder, locate, locate_headers
 from convert.partial import Journal, partial_folder, read_journal, resumable
 from convert.quantisation import as_fp8
+from convert.saving import seal
 from convert.skeleton import orbax_files
-from convert.staging import check_destination, resolve_destination, sync, write_durably, writing_to
-from convert.stored import is_orbax, write_manifest
+from convert.staging import check_destination, resolve_destination, writing_to
+from convert.stored import is_orbax
 from convert.survey import Quantize, Survey, fingerprints, format_size, free_bytes, require_space, survey
 from convert.workers import Progress, workers
 from convert.writing import finished_arrays, write_arrays
@@ -119,14 +119,7 @@ def _write(headers: Headers, surveyed: Survey, journal: Journal, progress: Progr
         files = {**surveyed.files, **skeleton.result()}
     if fingerprints(headers) != surveyed.recipe.shards:
         raise CheckpointError(f"{headers.folder} changed during the conversion. Delete {folder} and start again.")
-
-    for path, contents in files.items():
-        write_durably(folder / path, contents)
-    checksums = {path: journal.finished[path] for path in surveyed.layouts}
-    checksums |= {path: hashlib.sha256(contents).hexdigest() for path, contents in files.items()}
-    write_manifest(folder, surveyed.layouts, checksums)
-    for parent in {(folder / path).parent for path in checksums}:
-        sync(parent)
+    seal(folder, surveyed.layouts, journal.finished, files)
 
 
 def _bytes_under(folder: Path) -> int:

@@ -1,10 +1,14 @@
-"""The one error that this package raises for bad input."""
+"""The error that this package raises for bad input."""
 
 from collections.abc import Iterable
 
 
 class CheckpointError(ValueError):
     """A checkpoint cannot be read or written. The message gives the cause and the remedy."""
+
+
+class HubUnreachable(CheckpointError):
+    """The Hub gave no answer, and its local cache cannot stand in."""
 
 
 def first_few(names: Iterable[str], limit: int = 3) -> str:

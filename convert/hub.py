@@ -9,7 +9,7 @@ from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
-from convert.errors import CheckpointError, first_few
+from convert.errors import CheckpointError, HubUnreachable, first_few
 from convert.huggingface import COMPANION_FILES, CONFIG_FILE, read_raw_config
 from convert.shards import INDEX_FILE, SINGLE_FILE, ShardTensor, describe_tensor, read_headers, read_weight_map
 from convert.workers import workers
@@ -116,7 +116,7 @@ def _from_cache(
     except OSError:
         whole = False
     if not whole:
-        raise CheckpointError(
+        raise HubUnreachable(
             f"There is no folder {repo}, the Hugging Face Hub cannot be reached ({outage}), and its local cache has "
             "no whole copy of that model. Check the path or the connection."
         ) from outage

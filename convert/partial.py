@@ -98,7 +98,8 @@ def resumable(destination: Path, recipe: Recipe) -> Iterator[tuple[Journal, dict
     folder = partial_folder(destination)
     folder.mkdir(parents=True, exist_ok=True)
     with (folder / JOURNAL_FILE).open("ab", buffering=0) as file:
-        _lock(file, folder)
+        if not lock(file):
+            raise CheckpointError(f"Another conversion is writing {folder}. Let it finish, or stop it and try again.")
         listed = read_journal(folder, recipe)
         journal = Journal(folder, file)
         try:
@@ -116,23 +117,21 @@ def resumable(destination: Path, recipe: Recipe) -> Iterator[tuple[Journal, dict
         sync(destination.parent)
 
 
-def _lock(file: BinaryIO, folder: Path) -> None:
-    """The system releases this lock however the process ends, so it is never stale."""
+def lock(file: BinaryIO) -> bool:
+    """Whether this process got the lock. The system releases it however the process ends, so it is never stale."""
     import fcntl  # Windows has none, and needs none to read checkpoints.
 
     try:
         fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
         # The last holder may have moved or removed the file since it was opened here.
-        held = os.path.samestat(os.fstat(file.fileno()), (folder / JOURNAL_FILE).stat())
+        return os.path.samestat(os.fstat(file.fileno()), os.stat(file.name))
     except (BlockingIOError, FileNotFoundError):
-        held = False
+        return False
     except OSError as error:
         if error.errno not in (errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP):
             raise
-        logger.warning("%s cannot be locked (%s). Start no second conversion to it.", folder, error.strerror)
-        return
-    if not held:
-        raise CheckpointError(f"Another conversion is writing {folder}. Let it finish, or stop it and try again.")
+        logger.warning("%s cannot be locked (%s). Start no second run there.", Path(file.name).parent, error.strerror)
+        return True
 
 
 def _prune(folder: Path, keep: Collection[str]) -> None:

@@ -20,7 +20,7 @@ def orbax_files(arrays: Iterable[str], scratch: Path) -> dict[str, bytes]:
     trees: dict[str, dict[str, np.ndarray]] = {}
     for group, name in (array.split("/") for array in arrays):
         trees.setdefault(group, {})[name] = np.zeros(1)
-    with tempfile.TemporaryDirectory(dir=scratch) as parent, _orbax_quietened():
+    with tempfile.TemporaryDirectory(dir=scratch) as parent, orbax_quietened():
         import orbax.checkpoint.experimental.v1 as ocp
 
         folder, context = Path(parent, "checkpoint"), ocp.Context()
@@ -46,7 +46,7 @@ def _as_os_error() -> Iterator[None]:
 
 
 @contextmanager
-def _orbax_quietened() -> Iterator[None]:
+def orbax_quietened() -> Iterator[None]:
     """Orbax warns that there is no OCDBT store to merge, and its logging configures a root logger with no handler."""
 
     def is_relevant(record: logging.LogRecord) -> bool:

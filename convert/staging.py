@@ -83,7 +83,7 @@ def write_durably(path: Path, contents: bytes | memoryview) -> None:
 
 
 def sync(folder: Path) -> None:
-    """Returns once the folder's list of names would survive a power cut."""
+    """Returns once a file, or a folder's list of names, would survive a power cut."""
     descriptor = os.open(folder, os.O_RDONLY)
     try:
         os.fsync(descriptor)

@@ -4,6 +4,7 @@ import os
 import re
 from collections.abc import Mapping
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -16,7 +17,8 @@ from convert.settings import Settings, encode_json, read_json
 from convert.staging import write_durably
 from convert.tensors import Index, check_stored_tensors
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
+"""Version 2 adds adapters. A whole model is still written as version 1."""
 MANIFEST_FILE = "minimax-jax.json"
 
 # Orbax calls these checkpointables. The first has the name that `ocp.load` looks for.
@@ -31,14 +33,16 @@ def is_orbax(folder: Path) -> bool:
     return any(os.path.lexists(folder / name) for name in _MARKERS)
 
 
-def write_manifest(folder: Path, layouts: Mapping[str, Layout], checksums: Mapping[str, str]) -> None:
+def write_manifest(
+    folder: Path, layouts: Mapping[str, Layout], checksums: Mapping[str, str], base: Mapping[str, Any] | None
+) -> None:
     """Marks the checkpoint as whole, so this comes last. Both mappings are by path within the folder."""
     sizes: dict[str, dict[str, int]] = {STATE: {}, SET_ASIDE: {}}
     for path, layout in layouts.items():
         group, name = path.split("/")
         sizes[group][name] = sum(piece.file_size for piece in layout.pieces())
-    manifest = {"format_version": FORMAT_VERSION, **sizes, "checksums": checksums}
-    write_durably(folder / MANIFEST_FILE, encode_json(manifest))
+    head = {"format_version": 2, "base": base} if base else {"format_version": 1}
+    write_durably(folder / MANIFEST_FILE, encode_json({**head, **sizes, "checksums": checksums}))
 
 
 def read_manifest(folder: Path) -> Settings:
@@ -59,12 +63,13 @@ def read_manifest(folder: Path) -> Settings:
 
 
 class OrbaxWeights:
-    """The arrays of a converted checkpoint, checked against its manifest and its config."""
+    """The arrays of a converted checkpoint, checked against its manifest and, if one is given, a config."""
 
-    def __init__(self, folder: Path, manifest: Settings, config: ModelConfig) -> None:
-        self._arrays = _open_group(folder, manifest, STATE)
-        self.set_aside = _open_group(folder, manifest, SET_ASIDE)
-        self.tensors = check_stored_tensors(config, {name: array.spec for name, array in self._arrays.items()})
+    def __init__(self, folder: Path, manifest: Settings, config: ModelConfig | None) -> None:
+        groups = [_open_group(folder, manifest, group) for group in (STATE, SET_ASIDE)]
+        self._arrays = groups[1] | groups[0]
+        tensors, self.set_aside = ({name: array.spec for name, array in group.items()} for group in groups)
+        self.tensors = check_stored_tensors(config, tensors) if config else tensors
 
     def read(self, name: str, index: Index) -> np.ndarray:
         try:

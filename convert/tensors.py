@@ -18,7 +18,7 @@ from convert.names import is_set_aside, is_stacked, released_names
 from convert.quantisation import FLOATS, FP8, GLOBAL_SCALE, PACKED, SCALE, Part, fp8_parts, nvfp4_parts
 from convert.shapes import weight_shapes
 
-_QUANTISABLE = re.compile(r".*\.(\w+_proj|output_gate|experts\.w\d)\.weight")
+_PROJECTION = re.compile(r".*\.(\w+_proj|output_gate|experts\.w\d)\.weight")
 _ROUTER = re.compile(r".*\.block_sparse_moe\.(gate\.weight|e_score_correction_bias)")
 
 Index = tuple[slice, ...]
@@ -35,11 +35,16 @@ class TensorSpec:
         return math.prod(self.shape) * self.dtype.itemsize
 
 
+def is_projection(name: str) -> bool:
+    """Whether this weight is one of those that may be quantised or adapted: a projection, an MLP's or the experts'."""
+    return _PROJECTION.fullmatch(name) is not None
+
+
 def expected_tensors(config: ModelConfig, dtype: DTypeLike = ml_dtypes.bfloat16) -> dict[str, TensorSpec]:
     """The stored tensors of a release with this config, whose unquantised weights are in `dtype`."""
     tensors: dict[str, TensorSpec] = {}
     for name, shape in weight_shapes(config, with_head=not config.tied_embeddings).items():
-        if config.weight_block and _QUANTISABLE.fullmatch(name):
+        if config.weight_block and is_projection(name):
             parts = (nvfp4_parts if config.nvfp4_experts and is_stacked(name) else fp8_parts)(config, name, shape)
             tensors |= {key: TensorSpec(part.shape, part.dtypes[0]) for key, part in parts.items()}
         else:
@@ -51,7 +56,7 @@ def quantised_tensors(config: ModelConfig, tensors: Mapping[str, TensorSpec]) ->
     """Unquantised tensors as they are stored once projections and experts are in the config's FP8 blocks."""
     result: dict[str, TensorSpec] = {}
     for name, spec in tensors.items():
-        parts = fp8_parts(config, name, spec.shape) if _QUANTISABLE.fullmatch(name) else {}
+        parts = fp8_parts(config, name, spec.shape) if is_projection(name) else {}
         result |= {key: TensorSpec(part.shape, part.dtypes[0]) for key, part in parts.items()} or {name: spec}
     return result
 
@@ -69,7 +74,7 @@ def check_names(config: ModelConfig, names: Collection[str]) -> dict[str, Part]:
         # The skip lists in configs are unreliable, so a weight counts as quantised if its companions say so.
         if is_stacked(name) and _has(config, names, name + PACKED):
             parts |= nvfp4_parts(config, name, shape)
-        elif _QUANTISABLE.fullmatch(name) and _has(config, names, name + SCALE):
+        elif is_projection(name) and _has(config, names, name + SCALE):
             parts |= fp8_parts(config, name, shape)
         else:
             parts[name] = Part(shape, FLOATS)

@@ -20,7 +20,7 @@ from convert.workers import Progress, in_order
 
 
 @dataclass(frozen=True)
-class _Array:
+class ArrayWriter:
     path: str
     layout: Layout
     read: Callable[[Index], np.ndarray]
@@ -54,7 +54,7 @@ def write_arrays(survey: Survey, journal: Journal, pool: Executor, progress: Pro
     done = sum(survey.layouts[path].spec.nbytes for path in journal.finished)
     progress(done, total)
 
-    def collect(array: _Array, results: Iterator[bytes]) -> str:
+    def collect(array: ArrayWriter, results: Iterator[bytes]) -> str:
         nonlocal done
         crcs = []
         for piece in array.layout.pieces():
@@ -82,10 +82,13 @@ def _by_source(survey: Survey) -> Iterator[list[str]]:
             yield [path, path + SCALE] if is_quantised else [path]
 
 
-def _arrays(survey: Survey, path: str, scales: str | None = None) -> list[_Array]:
+def _arrays(survey: Survey, path: str, scales: str | None = None) -> list[ArrayWriter]:
     name, layouts = path.partition("/")[2], survey.layouts
     read = partial(survey.weights.read, name)
     if scales is None:
-        return [_Array(path, layouts[path], read)]
+        return [ArrayWriter(path, layouts[path], read)]
     quantiser = Quantiser(name, read, layouts[path].spec, layouts[scales].spec)
-    return [_Array(path, layouts[path], quantiser.read_weight), _Array(scales, layouts[scales], quantiser.read_scales)]
+    return [
+        ArrayWriter(path, layouts[path], quantiser.read_weight),
+        ArrayWriter(scales, layouts[scales], quantiser.read_scales),
+    ]

@@ -9,21 +9,27 @@ from minimax_jax.model.stack import MiniMax
 from minimax_jax.outputs import CompletionOutput, Logprob, RequestOutput
 from minimax_jax.params import SamplingParams
 from minimax_jax.sampling import sample
+from minimax_jax.training.objective import loss
+from minimax_jax.training.run import FinetuneResult, TrainingStep, finetune
 
 __all__ = [
     "LLM",
     "Cache",
     "CheckpointError",
     "CompletionOutput",
+    "FinetuneResult",
     "InputError",
     "Logprob",
     "MiniMax",
     "RequestOutput",
     "SamplingParams",
+    "TrainingStep",
     "decode_step",
+    "finetune",
     "generate",
     "init_cache",
     "load",
+    "loss",
     "prefill",
     "sample",
 ]

@@ -1,6 +1,6 @@
 """What one step of the model is told about its tokens."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Self
 
 import jax
@@ -39,6 +39,8 @@ class Batch:
 
     decode: bool = field(metadata={"static": True})
     """Whether token r is row r's only token."""
+    lanes: int = field(default=1, metadata={"static": True})
+    """With no cache, the equal parts that the tokens can be cut into without cutting a sequence."""
 
     @classmethod
     def build(
@@ -77,13 +79,16 @@ class Batch:
     def whole(cls, tokens: Int[Array, "rows length"]) -> Self:
         """Describe complete sequences of one length, to be run with no cache."""
         rows, length = tokens.shape
-        zeros = jnp.zeros(rows, jnp.int32)
-        starts = jnp.arange(rows, dtype=jnp.int32) * length
-        return cls.build(tokens.ravel(), starts, zeros + length, zeros, zeros[:, None] - 1, zeros - 1, decode=False)
+        return replace(cls.packed(tokens.ravel(), jnp.full(rows, length, jnp.int32)), lanes=rows)
 
-    def unpack(self, x: Shaped[Array, "tokens *rest"]) -> Shaped[Array, "rows length *rest"]:
-        """For a batch of `whole` sequences, give each its own row again."""
-        return x.reshape(len(self.starts), -1, *x.shape[1:])
+    @classmethod
+    def packed(cls, tokens: Int[Array, " tokens"], lengths: Int[Array, " rows"]) -> Self:
+        """The same for sequences of any lengths, laid end to end."""
+        zeros, starts = jnp.zeros_like(lengths), jnp.cumsum(lengths) - lengths
+        return cls.build(tokens, starts, lengths, zeros, zeros[:, None] - 1, zeros - 1, decode=False)
+
+    def unpack(self, x: Shaped[Array, "tokens *rest"]) -> Shaped[Array, "lanes length *rest"]:
+        return x.reshape(self.lanes, -1, *x.shape[1:])
 
     @property
     def spans(self) -> tuple[PerRow, PerRow, PerRow]:

@@ -3,7 +3,7 @@
 import functools
 import math
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -26,7 +26,10 @@ _PAGES = KVPages(_BY_KV_HEAD, _BY_KV_HEAD, _BY_KV_HEAD, _BY_KV_HEAD, index_keys=
 CACHE_SPECS = {"lightning": partition((None, "heads")), "softmax": _PAGES, "sparse": _PAGES}
 
 
-def pages_for(tokens: int) -> int:
+Count = TypeVar("Count", int, Array)
+
+
+def pages_for(tokens: Count) -> Count:
     return -(-tokens // PAGE_SIZE)
 
 

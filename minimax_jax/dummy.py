@@ -12,6 +12,7 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, UInt32
 
+from convert.adapters import is_adapter
 from convert.outline import Outline
 from convert.quantisation import FP8, GLOBAL_SCALE, PACKED, SCALE
 from convert.tensors import TensorSpec
@@ -33,7 +34,7 @@ class RandomWeights(Outline):
         spec, matrix = self.tensors[name], name.rpartition(".")[0] + ".weight"
         if name.endswith("norm.weight"):
             return 0.8 - self.config.norm_offset, 1.2 - self.config.norm_offset
-        if name.endswith("bias"):
+        if name.endswith("bias") or is_adapter(name):
             return -0.01, 0.01
         if name.endswith(PACKED):
             return 0, 256

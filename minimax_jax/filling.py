@@ -32,7 +32,7 @@ logger = logging.getLogger(__name__)
 def fill_model(model: MiniMax, checkpoint: Source, tokenizer: Tokenizer | None) -> None:
     """Read a described model's weights, a layer at a time so that a cast never holds two copies of more than that."""
     mesh, variables = model.mesh, named_weights(model)
-    stop = tuple(dict.fromkeys(checkpoint.generation.stop_token_ids + (tokenizer.stop_token_ids if tokenizer else ())))
+    stop = stop_tokens(checkpoint, tokenizer)
     if max(stop, default=0) >= model.config.vocab_size:
         raise CheckpointError(
             f"The stop token {max(stop)} is outside the model's {model.config.vocab_size} ids. "
@@ -53,6 +53,10 @@ def fill_model(model: MiniMax, checkpoint: Source, tokenizer: Tokenizer | None) 
     for _, names in itertools.groupby(variables, key=lambda name: name.split(".")[:2]):
         _read(checkpoint, {name: variables[name] for name in names}, mesh)
     model.vocabulary = _find_vocabulary(model, tokenizer, stop)
+
+
+def stop_tokens(checkpoint: Source, tokenizer: Tokenizer | None) -> tuple[int, ...]:
+    return tuple(dict.fromkeys(checkpoint.generation.stop_token_ids + (tokenizer.stop_token_ids if tokenizer else ())))
 
 
 def _read(checkpoint: Source, variables: Mapping[str, nnx.Variable], mesh: Mesh) -> None:

@@ -46,7 +46,9 @@ def under_load(scratch: Path, rounds: int) -> None:
             alone, memory = time.perf_counter() - began, ", ".join(f"{each / 2**20:.0f}" for each in run.resident_bytes)
             errors = sum(status != 200 for status in run.statuses)
             rows.append([f"{run.seconds:.1f}", f"{alone:.1f}", f"{alone / run.seconds:.0%}", str(errors), memory])
-    print(table(["Server, s", "`LLM.generate`, s", "Throughput", "Errors", "Resident MiB, by quarters"], rows), flush=True)
+    print(
+        table(["Server, s", "`LLM.generate`, s", "Throughput", "Errors", "Resident MiB, by quarters"], rows), flush=True
+    )
     if faults := load.faults(run, requests, llm):
         sys.exit("\n".join(faults))
     print("Nothing was compiled or left held, and each answer of the last round equals its solo run.\n", flush=True)
@@ -70,7 +72,9 @@ def second_turns(scratch: Path, rounds: int) -> None:
         # The first round compiles.
         cold, cached = (statistics.median(map(_to_first_token, each[1:])) for each in zip(*pairs, strict=True))
         same = "yes" if all(one.outputs == other.outputs for one, other in pairs) else "NO"
-        rows.append([shape.family, f"{warm.num_cached_tokens:,}", f"{cold:.2f}", f"{cached:.2f}", f"{cold / cached:.0f}", same])
+        rows.append(
+            [shape.family, f"{warm.num_cached_tokens:,}", f"{cold:.2f}", f"{cached:.2f}", f"{cold / cached:.0f}", same]
+        )
     print(table(["Shape", "Cached tokens", "Cold, s", "Second turn, s", "Times sooner", "Same tokens"], rows))
 
 

@@ -63,7 +63,7 @@ def drive(server: Server, requests: list[Request], concurrency: int) -> Run:
 
 
 def offline(llm: LLM, requests: list[Request]) -> list[str]:
-    """The same work through `LLM.generate`, from an empty prefix cache. A client that leaves asks only for what it reads."""
+    """The same work through `LLM.generate`, from an empty cache. A client that leaves asks only for what it reads."""
     llm.reset_prefix_cache()
     lengths = [LEAVES_AFTER if request.leaves else request.max_tokens for request in requests]
     params = [SamplingParams(temperature=0, max_tokens=length, ignore_eos=True) for length in lengths]

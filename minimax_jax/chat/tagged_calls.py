@@ -6,7 +6,7 @@ from minimax_jax.chat.schema import Schema
 from minimax_jax.chat.values import Value, to_json
 
 M3_PREFIX = "]<]minimax[>["
-_OPEN, _CLOSE = M3_PREFIX + "<", M3_PREFIX + "</"
+_OPEN, _CLOSE, _ITEM = (M3_PREFIX + tag for tag in ("<", "</", "<item>"))
 _PARAMETER, _END_PARAMETER, _END_INVOKE = "<parameter name=", "</parameter>", "</invoke>"
 _DEEPEST = 100
 
@@ -69,10 +69,11 @@ def _read_children(text: Scanner, schema: Schema, write: Sink, depth: int, as_li
 
 def _read_element(text: Scanner, schema: Schema, write: Sink, depth: int) -> Reading[bool]:
     start = text.position
-    tag = yield from text.take_after_space(_CLOSE, _OPEN + "item>", _OPEN)
+    tag = yield from text.take_after_space(_CLOSE, _ITEM, _OPEN)
     text.position = start
-    if tag not in (None, _CLOSE) and depth < _DEEPEST:
-        as_list = tag != _OPEN and ("array" in schema.types or "object" not in schema.types)
+    empty_object = tag == _CLOSE and schema.types - {"null"} == {"object"}
+    if (empty_object or tag not in (None, _CLOSE)) and depth < _DEEPEST:
+        as_list = tag == _ITEM and ("array" in schema.types or "object" not in schema.types)
         return (yield from _read_children(text, schema, write, depth, as_list))
     # Since nulls are left out, the text "null" is a string wherever it may be one.
     value = Value(schema.types - {"null"} if "string" in schema.types else schema.types, write)

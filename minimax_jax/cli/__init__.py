@@ -9,18 +9,19 @@ from typing import Annotated
 import typer
 
 from convert import CheckpointError
-from minimax_jax.cli.conversion import convert
+from minimax_jax.cli.conversion import convert, export
 from minimax_jax.cli.demo import demo
 from minimax_jax.cli.generation import chat, generate
 from minimax_jax.cli.planning import plan
 from minimax_jax.cli.serving import serve
+from minimax_jax.cli.training import finetune
 from minimax_jax.cli.verification import verify
 from minimax_jax.errors import InputError
 
 PACKAGES = ("convert", "minimax_jax", "pallas_kernels")
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
-for command in (demo, convert, generate, chat, serve, plan, verify):
+for command in (demo, convert, generate, chat, serve, plan, verify, finetune, export):
     app.command()(command)
 
 
@@ -34,7 +35,7 @@ def _show_version(asked: bool) -> None:
 def _root(
     version: Annotated[bool, typer.Option("--version", callback=_show_version, help="Print the version.")] = False,
 ) -> None:
-    """Convert and run the MiniMax language models with JAX."""
+    """Convert, run and fine-tune the MiniMax language models with JAX."""
 
 
 def main() -> None:

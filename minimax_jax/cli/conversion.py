@@ -1,4 +1,4 @@
-"""The `convert` command."""
+"""The `convert` and `export` commands."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -11,7 +11,7 @@ import typer
 from rich import progress
 from rich.console import Console
 
-from convert import ConversionPlan, check_checkpoint, convert_checkpoint, plan_conversion
+from convert import ConversionPlan, check_checkpoint, convert_checkpoint, export_checkpoint, plan_conversion
 from convert.survey import Quantize, format_size
 from convert.workers import Progress
 from minimax_jax.errors import InputError
@@ -43,6 +43,16 @@ def convert(
         print(_describe(plan_conversion(source, destination, quantize=quantize)))
     else:
         print(convert_with_progress(source, destination, quantize))
+
+
+def export(
+    source: Annotated[str, typer.Argument(help="A converted or fine-tuned model's folder.", show_default=False)],
+    destination: Annotated[str, typer.Argument(help="The folder to create.", show_default=False)],
+) -> None:
+    """Write a model in the released Hugging Face layout, with any adapter merged."""
+    with _showing("Exporting") as report:
+        path = export_checkpoint(source, destination, progress=report)
+    print(path)
 
 
 def convert_with_progress(source: str | Path, destination: str | Path, quantize: Quantize | None = None) -> Path:

@@ -16,11 +16,11 @@ Conversation = list[dict[str, Any]]
 Model = Annotated[str, typer.Argument(help="An Orbax folder, a Hugging Face folder or a Hub id.", show_default=False)]
 
 
-def _flag(panel: str, text: str, default: str | bool = False) -> Any:
+def flag(panel: str, text: str, default: str | bool = False) -> Any:
     return typer.Option(help=text, show_default=default, rich_help_panel=panel)
 
 
-engine_flag, _sampling, _hosts = (functools.partial(_flag, panel) for panel in ("Engine", "Sampling", "Several hosts"))
+engine_flag, _sampling, _hosts = (functools.partial(flag, panel) for panel in ("Engine", "Sampling", "Several hosts"))
 OWN = "the checkpoint's"
 
 
@@ -33,13 +33,18 @@ class Flags:
 
 
 @dataclass(frozen=True)
-class SizeFlags(Flags):
+class ModelFlags(Flags):
     dtype: Annotated[str | None, engine_flag("bfloat16, float16 or float32.", OWN)] = None
+    tensor_parallel_size: Annotated[int | None, engine_flag("Devices that share the model.", "all that can")] = None
+    expert_parallel_size: Annotated[int | None, engine_flag("Ways to split the experts.", "the most")] = None
+    kernels: Annotated[str | None, engine_flag("auto, xla or pallas.", "auto")] = None
+
+
+@dataclass(frozen=True)
+class SizeFlags(ModelFlags):
     kv_cache_dtype: Annotated[str | None, engine_flag("Also fp8, or fp8_e4m3fn, _e4m3fnuz or _e5m2.", "as --dtype")] = (
         None
     )
-    tensor_parallel_size: Annotated[int | None, engine_flag("Devices that share the model.", "all that can")] = None
-    expert_parallel_size: Annotated[int | None, engine_flag("Ways to split the experts.", "the most")] = None
     max_model_len: Annotated[int | None, engine_flag("Longest prompt plus reply.", "what fits")] = None
     # A command runs one reply at a time, and more slots would only take memory from its context.
     max_num_seqs: Annotated[int, engine_flag("Sequences to reserve state for.", True)] = 1
@@ -50,7 +55,6 @@ class SizeFlags(Flags):
     max_num_snapshots: Annotated[int | None, engine_flag("Lightning states kept for that.", "half the slots, or 4")] = (
         None
     )
-    kernels: Annotated[str | None, engine_flag("auto, xla or pallas.", "auto")] = None
     fp8_activations: Annotated[bool, engine_flag("Multiply FP8-block weights by FP8 activations.")] = False
 
 

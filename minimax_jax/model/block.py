@@ -4,7 +4,7 @@ from typing import Any
 
 import jax.numpy as jnp
 from flax import nnx
-from jaxtyping import Array
+from jaxtyping import Array, Float32
 
 from convert.config import Mixer, Residual
 from minimax_jax.batch import Batch, Hidden
@@ -36,13 +36,28 @@ class Block(nnx.Module):
     def __call__(
         self, x: Hidden, batch: Batch, cache: LayerCache | None, *mixer_args: Array
     ) -> tuple[Hidden, LayerCache | None]:
+        x, cache = self._mix(x, batch, cache, *mixer_args)
+        return self._feed(x, batch), cache
+
+    def with_imbalance(self, x: Hidden, batch: Batch, *mixer_args: Array) -> tuple[Hidden, Float32[Array, ""] | None]:
+        """For training: the output with no cache, and the load-balancing loss if this layer routes."""
+        x, _ = self._mix(x, batch, None, *mixer_args)
+        if self.mlp is not None or self.config.num_experts == 1:
+            return self._feed(x, batch), None
+        imbalance = self.block_sparse_moe.imbalance(self.post_attention_layernorm(x), batch.positions >= 0)
+        return self._feed(x, batch), imbalance
+
+    def _mix(
+        self, x: Hidden, batch: Batch, cache: LayerCache | None, *mixer_args: Array
+    ) -> tuple[Hidden, LayerCache | None]:
         h = self.input_layernorm(x)
         mixed, cache = self.self_attn(h, batch, cache, *mixer_args)
-        x = self._add(self.mixer_residual, x, h, mixed)
+        return self._add(self.mixer_residual, x, h, mixed), cache
 
+    def _feed(self, x: Hidden, batch: Batch) -> Hidden:
         h = self.post_attention_layernorm(x)
         update = self.block_sparse_moe(h, batch.positions >= 0) if self.mlp is None else self.mlp(h)
-        return self._add(self.config.mlp_residual, x, h, update), cache
+        return self._add(self.config.mlp_residual, x, h, update)
 
     def _add(self, residual: Residual, x: Hidden, h: Hidden, update: Hidden) -> Hidden:
         if device_count() > 1:

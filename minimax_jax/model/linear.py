@@ -9,7 +9,7 @@ from jaxtyping import Array, Float, Float32, Int
 from minimax_jax.model.weights import Blueprint, Frozen
 from minimax_jax.sharding import Axes, shard_index, sum_over_devices
 from pallas_kernels.matmul import QuantizedWeight, linear
-from pallas_kernels.matmul.quantized import Weight
+from pallas_kernels.matmul.quantized import AdaptedWeight, Weight
 
 # Sixteen values share a scale, which is eight of the stored bytes.
 NVFP4_BLOCK = (1, 8)
@@ -23,6 +23,10 @@ class Linear(nnx.Module):
         self.kernels = blueprint.kernels
         self.format = "nvfp4" if "weight_packed" in blueprint else "fp8" if "weight_scale_inv" in blueprint else "plain"
         self.fp8_activations = blueprint.fp8_activations and self.format == "fp8"
+        self.adapted = "lora_a" in blueprint
+        if self.adapted:
+            self.lora_a = blueprint.declare("lora_a", (*axes[:-2], None, axes[-1]), jnp.float32)
+            self.lora_b = blueprint.declare("lora_b", (*axes[:-1], None), jnp.float32)
         if self.format == "nvfp4":
             self.weight_packed = blueprint.declare("weight_packed", axes, jnp.uint8, Frozen)
             self.weight_scale = blueprint.declare_scales(self.weight_packed, NVFP4_BLOCK, jnp.float8_e4m3fn)
@@ -33,15 +37,20 @@ class Linear(nnx.Module):
             self.weight = blueprint.declare("weight", axes, blueprint["weight"].dtype, Frozen)
             self.weight_scale_inv = blueprint.declare_scales(self.weight, blueprint.config.weight_block, scales)
         else:
-            self.weight = blueprint.declare("weight", axes, blueprint.dtype)
+            self.weight = blueprint.declare("weight", axes, blueprint.dtype, Frozen if self.adapted else nnx.Param)
 
     @property
     def matrix(self) -> Weight:
+        return AdaptedWeight(self._base, self.lora_a[...], self.lora_b[...]) if self.adapted else self._base
+
+    @property
+    def _base(self) -> Array | QuantizedWeight:
         if self.format == "nvfp4":
             return QuantizedWeight(self.weight_packed[...], self.weight_scale[...], self.weight_global_scale[...])
-        return (
-            QuantizedWeight(self.weight[...], self.weight_scale_inv[...]) if self.format == "fp8" else self.weight[...]
-        )
+        if self.format == "fp8":
+            return QuantizedWeight(self.weight[...], self.weight_scale_inv[...])
+        # A weight that is being trained is held in float32.
+        return self.weight[...].astype(self.dtype)
 
     def __call__(self, x: Float[Array, "tokens in"]) -> Float32[Array, "tokens out"]:
         return linear(x.astype(self.dtype), self.matrix, **product_options(self))

@@ -24,11 +24,14 @@ class Router(nnx.Module):
         self, h: Float32[Array, "tokens hidden"], bias: Float32[Array, " experts"] | float
     ) -> tuple[Int[Array, "tokens chosen"], Float32[Array, "tokens chosen"]]:
         """The experts that each token chooses, and their shares. The bias counts only for choosing."""
-        logits = linear(h, self.weight[...], kernels="xla")
-        scores = jax.nn.softmax(logits) if self.config.router == "softmax" else jax.nn.sigmoid(logits)
+        scores = self.scores(h)
         _, chosen = lax.top_k(scores + bias, self.config.experts_per_token)
         shares = jnp.take_along_axis(scores, chosen, axis=-1)
         return chosen, shares / shares.sum(-1, keepdims=True)
+
+    def scores(self, h: Float32[Array, "tokens hidden"]) -> Float32[Array, "tokens experts"]:
+        logits = linear(h, self.weight[...], kernels="xla")
+        return jax.nn.softmax(logits) if self.config.router == "softmax" else jax.nn.sigmoid(logits)
 
 
 class Experts(nnx.Module):
@@ -61,6 +64,17 @@ class MoE(nnx.Module):
         routed = self.config.routed_scale * self._routed(h, live)
         return routed if self.shared_experts is None else routed + self.shared_experts(h)
 
+    def imbalance(self, h: Float32[Array, "tokens hidden"], live: Bool[Array, " tokens"]) -> Float32[Array, ""]:
+        """Switch Transformer's load-balancing loss, which is 1 when the experts share the tokens evenly."""
+        count, scores, weights = self.config.num_experts, self.gate.scores(h), (live / live.sum())[:, None]
+        load = (weights * jax.nn.one_hot(self.gate(h, self._bias)[0], count).mean(1)).sum(0)
+        importance = (weights * scores / scores.sum(-1, keepdims=True)).sum(0)
+        return count * (load * importance).sum()
+
+    @property
+    def _bias(self) -> Float32[Array, " experts"] | float:
+        return self.e_score_correction_bias[...] if self.config.router_bias else 0.0
+
     def _routed(
         self, h: Float32[Array, "tokens hidden"], live: Bool[Array, " tokens"]
     ) -> Float32[Array, "tokens hidden"]:
@@ -68,6 +82,6 @@ class MoE(nnx.Module):
         options = product_options(self.experts.w1, self.experts.w2, self.experts.w3)
         if config.num_experts == 1:
             return mlp(x, jax.tree.map(lambda stack: stack[0], weights), activation(config), **options)
-        chosen, shares = self.gate(h, self.e_score_correction_bias[...] if config.router_bias else 0.0)
+        chosen, shares = self.gate(h, self._bias)
         local = jnp.where(live[:, None], chosen - shard_index("experts") * weights.gate.shape[0], -1)
         return routed_mlp(x, local, shares, weights, activation(config), total_experts=config.num_experts, **options)

@@ -6,11 +6,13 @@ from jax import lax
 from jaxtyping import Array, Float, Float32, Int
 
 from minimax_jax.batch import Batch, Hidden
+from minimax_jax.cache import pages_for
 from minimax_jax.model.linear import Linear
 from minimax_jax.model.norm import RMSNorm
 from minimax_jax.model.rope import rotate
 from minimax_jax.model.weights import Blueprint
 from pallas_kernels.attention import PAGE_SIZE, KVPages, empty_pages, paged_decode, paged_prefill, write_pages
+from pallas_kernels.attention.packing import locate_tokens
 from pallas_kernels.attention.xla import causal_attention
 from pallas_kernels.sparse import select_blocks, sparse_attention
 
@@ -49,7 +51,7 @@ class SoftmaxAttention(nnx.Module):
     ) -> tuple[Heads, KVPages | None]:
         if cache is None:
             q, k, v = (batch.unpack(x.astype(self.dtype)) for x in (q, k, v))
-            return causal_attention(q, k, v), None
+            return causal_attention(q, k, v, positions=batch.unpack(batch.positions)), None
         cache = write_pages(cache, k, v, batch.pages, batch.positions)
         if batch.decode:
             return paged_decode(q, cache, batch.page_table, batch.positions + 1, kernels=self.kernels), cache
@@ -78,7 +80,7 @@ class SparseAttention(SoftmaxAttention):
         if cache is None:
             blocks = batch.unpack(self._select(index_q, *self._scratch_pages(index_k, batch), batch))
             q, k, v = (batch.unpack(x.astype(self.dtype)) for x in (q, k, v))
-            return causal_attention(q, k, v, blocks, size), None
+            return causal_attention(q, k, v, blocks, size, batch.unpack(batch.positions)), None
         cache = write_pages(cache, k, v, batch.pages, batch.positions, index_k)
         blocks = self._select(index_q, cache, batch.page_table, batch)
         out = sparse_attention(q, cache, blocks, batch.page_table, *batch.spans, block_size=size, kernels=self.kernels)
@@ -101,8 +103,10 @@ class SparseAttention(SoftmaxAttention):
 
     def _scratch_pages(self, index_k: Heads, batch: Batch) -> tuple[KVPages, Int[Array, "rows pages"]]:
         """Whole sequences' index keys laid out as a cache, so that one op chooses the blocks on every path."""
-        keys = batch.unpack(index_k.astype(self.dtype))
-        keys = jnp.pad(keys, ((0, 0), (0, -keys.shape[1] % PAGE_SIZE), (0, 0), (0, 0)))
-        pages = keys.reshape(-1, 1, PAGE_SIZE, keys.shape[-1])
-        table = jnp.arange(len(pages)).reshape(len(keys), -1)
+        (tokens, _, dim), sizes = index_k.shape, pages_for(batch.lengths)
+        table = (jnp.cumsum(sizes) - sizes)[:, None] + jnp.arange(pages_for(tokens // batch.lanes))
+        rows, positions = locate_tokens(tokens, *batch.spans)
+        keys = jnp.zeros(((tokens // PAGE_SIZE + len(sizes)) * PAGE_SIZE, 1, dim), self.dtype)
+        places = jnp.where(positions >= 0, table[rows, 0] * PAGE_SIZE + positions, len(keys))
+        pages = keys.at[places].set(index_k.astype(self.dtype), mode="drop").reshape(-1, 1, PAGE_SIZE, dim)
         return empty_pages(0, 1, 1, self.dtype)._replace(index_keys=pages), table

@@ -54,6 +54,8 @@ def load_model(folder: Path, layers: int | None = None) -> Any:
 
     weights = (_read_orbax if is_orbax(folder) else _read_safetensors)(folder, wanted)
     _dequantise(weights, raw.pop("quantization_config", None))
+    for module in [name.removesuffix(".lora_a") for name in weights if name.endswith(".lora_a")]:
+        weights[f"{module}.weight"] += weights.pop(f"{module}.lora_b") @ weights.pop(f"{module}.lora_a")
     if "text_config" in raw:
         return _m3(raw, weights).eval()
     if raw["architectures"] == ["MiniMaxM2ForCausalLM"] or raw.get("scoring_func") == "sigmoid":

@@ -68,25 +68,31 @@ def causal_attention(
     v: Float[Array, "batch length kv_heads dim"],
     blocks: Int[Array, "batch length kv_heads chosen"] | None = None,
     block_size: int = PAGE_SIZE,
+    positions: Int[Array, "batch length"] | None = None,
 ) -> Float32[Array, "batch length heads dim"]:
-    """Attend within whole sequences, or only to each query's `blocks` of them. This version is differentiable."""
+    """Attend within whole sequences, or only to each query's `blocks` of them. This version is differentiable.
+
+    Given each token's place in its sequence, or -1 for padding, a row may hold several sequences end to end.
+    """
     batch, length, heads, dim = q.shape
-    tile, kv_heads = min(QUERY_TILE, length), k.shape[2]
+    tile, kv_heads, index = min(QUERY_TILE, length), k.shape[2], jnp.arange(length)
+    places = jnp.broadcast_to(index, (batch, length)) if positions is None else positions
 
     def in_tiles(x: Array) -> Array:
-        x = jnp.pad(x, ((0, 0), (0, -length % tile), (0, 0), (0, 0)))
+        x = jnp.pad(x, [(0, 0), (0, -length % tile)] + [(0, 0)] * (x.ndim - 2))
         return x.reshape(batch, -1, tile, *x.shape[2:]).swapaxes(0, 1)
 
     @jax.checkpoint
-    def attend_tile(arguments: tuple[Array, Array, Array | None]) -> Array:
-        first, queries, chosen = arguments
+    def attend_tile(arguments: tuple[Array, Array, Array, Array | None]) -> Array:
+        first, place, queries, chosen = arguments
         scores = einsum("bqhgd,bkhd->bhgqk", queries.reshape(batch, tile, kv_heads, -1, dim), k) * dim**-0.5
-        visible = jnp.arange(length) <= first + jnp.arange(tile)[:, None]
+        back = first + jnp.arange(tile)[:, None] - index
+        visible = (back >= 0) & (back <= place[:, None, None, :, None])
         if chosen is not None:
             wanted = (chosen.swapaxes(1, 2)[..., None] == jnp.arange(-(-length // block_size))).any(axis=-2)
-            visible &= wanted.repeat(block_size, axis=-1)[:, :, None, :, :length]
+            visible &= jax.vmap(lambda wanted, places: wanted[..., places // block_size])(wanted, places)[:, :, None]
         weights = jax.nn.softmax(jnp.where(visible, scores, MASKED))
         return einsum("bhgqk,bhkd->bhgqd", weights.astype(v.dtype), v.swapaxes(1, 2))
 
-    out = lax.map(attend_tile, (jnp.arange(0, length, tile), in_tiles(q), None if blocks is None else in_tiles(blocks)))
+    out = lax.map(attend_tile, (index[::tile], *jax.tree.map(in_tiles, (places, q, blocks))))
     return out.transpose(1, 0, 4, 2, 3, 5).reshape(batch, -1, heads, dim)[:, :length]

@@ -11,7 +11,7 @@ from jaxtyping import Array, Float, Float32
 from pallas_kernels.compat import cpu_product_dtype
 from pallas_kernels.dispatch import on_cpu
 from pallas_kernels.matmul import streamed
-from pallas_kernels.matmul.quantized import QuantizedWeight, Weight, round_to_fp8, widen
+from pallas_kernels.matmul.quantized import AdaptedWeight, QuantizedWeight, Weight, round_to_fp8, widen
 
 
 def einsum(subscripts: str, a: Array, b: Array) -> Float32[Array, "..."]:
@@ -22,6 +22,8 @@ def einsum(subscripts: str, a: Array, b: Array) -> Float32[Array, "..."]:
 
 def matmul(x: Float[Array, "rows in"], weight: Weight, fp8_activations: bool = False) -> Float32[Array, "rows out"]:
     """`x @ weight.T` in the dtype of `x`, for a weight stored [out, in]."""
+    if isinstance(weight, AdaptedWeight):
+        return matmul(x, lax.stop_gradient(weight.base), fp8_activations) + low_rank(x, weight)
     if fp8_activations:
         # In float32, because the tensor cores apply both scales after the product and so round neither operand again.
         return matmul(round_to_fp8(x, weight), weight)
@@ -29,13 +31,33 @@ def matmul(x: Float[Array, "rows in"], weight: Weight, fp8_activations: bool = F
     return _streamed(x, weight) if few and streamed.suits(x.dtype, weight) else _dot(x, weight)
 
 
-def _dot(x: Float[Array, "rows in"], weight: Weight) -> Float32[Array, "rows out"]:
+def low_rank(x: Float[Array, "rows in"], weight: AdaptedWeight) -> Float32[Array, "rows out"]:
+    """What an adapter adds to the product."""
+    return _product(_product(x, weight.a.astype(x.dtype)).astype(x.dtype), weight.b.astype(x.dtype))
+
+
+def _dot(x: Float[Array, "rows in"], weight: Array | QuantizedWeight) -> Float32[Array, "rows out"]:
     if on_cpu() and _worth_widening(x, weight):
         x = x.astype(jnp.float32)
-    return einsum("mk,nk->mn", x, widen(weight, x.dtype))
+    return _product(x, widen(weight, x.dtype))
 
 
-def _worth_widening(x: Float[Array, "rows in"], weight: Weight) -> bool:
+@jax.custom_jvp
+def _product(x: Float[Array, "rows in"], weight: Float[Array, "out in"]) -> Float32[Array, "rows out"]:
+    return einsum("mk,nk->mn", x, weight)
+
+
+@_product.defjvp
+def _product_jvp(primals: tuple[Array, Array], tangents: tuple[Array, Array]) -> tuple[Array, Array]:
+    """Tangents are bfloat16 where the operands are, or each product of the backward pass would be a float32 one."""
+
+    def narrow(x: Array, weight: Array) -> Array:
+        return jnp.einsum("mk,nk->mn", x, weight) if x.dtype == jnp.bfloat16 else einsum("mk,nk->mn", x, weight)
+
+    return _product(*primals), jax.jvp(narrow, primals, tangents)[1].astype(jnp.float32)
+
+
+def _worth_widening(x: Float[Array, "rows in"], weight: Array | QuantizedWeight) -> bool:
     """A CPU that multiplies in float32 anyway is a fifth faster from a copy that is wide already and fits its cache."""
     if isinstance(weight, QuantizedWeight):
         return True

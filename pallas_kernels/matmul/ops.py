@@ -10,8 +10,8 @@ from jaxtyping import Array, Float, Float32, Int
 
 from pallas_kernels.dispatch import Choice, Kernels, check_kernels
 from pallas_kernels.matmul import xla
-from pallas_kernels.matmul.dense import MLPWeights, SwiGLU
-from pallas_kernels.matmul.quantized import QuantizedWeight, Weight, format_of
+from pallas_kernels.matmul.dense import MLPWeights, SwiGLU, low_rank
+from pallas_kernels.matmul.quantized import AdaptedWeight, QuantizedWeight, Weight, format_of
 from pallas_kernels.matmul.selection import implementation, select_kernels
 
 _SILU = SwiGLU()
@@ -22,6 +22,9 @@ def linear(
 ) -> Float32[Array, "tokens out"]:
     """`x @ weight.T`, for a weight stored [out, in]. A weight that is not quantised is always an XLA dot."""
     _check(x, [weight], 2, fp8_activations)
+    if isinstance(weight, AdaptedWeight):
+        base = linear(x, jax.lax.stop_gradient(weight.base), kernels=kernels, fp8_activations=fp8_activations)
+        return base + low_rank(x, weight)
     return _run(_dense_choice(kernels, x, [weight], fp8_activations), "linear", (fp8_activations,), x, weight)
 
 

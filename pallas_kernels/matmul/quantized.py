@@ -40,11 +40,25 @@ class QuantizedWeight(NamedTuple):
         return self.shape[-2] // self.scales.shape[-2], self.shape[-1] // self.scales.shape[-1]
 
 
-Weight = Array | QuantizedWeight
+class AdaptedWeight(NamedTuple):
+    """`base + b @ a`, which is never formed. To differentiation, the base is a constant."""
+
+    base: Array | QuantizedWeight
+    a: Float[Array, "*groups rank in"]
+    b: Float[Array, "*groups out rank"]
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self.base.shape
+
+
+Weight = Array | QuantizedWeight | AdaptedWeight
 
 
 def format_of(weight: Weight) -> str:
     """One of the three names in `QuantizedWeight`, or a plain weight's dtype."""
+    if isinstance(weight, AdaptedWeight):
+        return format_of(weight.base)
     if not isinstance(weight, QuantizedWeight):
         return weight.dtype.name
     if weight.values.dtype == jnp.uint8:
@@ -76,7 +90,7 @@ def round_to_fp8(x: Float[Array, "rows in"], weight: Weight) -> Float32[Array, "
     return values.astype(jnp.float32) * scales.repeat(group, axis=1) + (x - lax.stop_gradient(x))
 
 
-def widen(weight: Weight, dtype: DTypeLike) -> Float[Array, "*groups out in"]:
+def widen(weight: Array | QuantizedWeight, dtype: DTypeLike) -> Float[Array, "*groups out in"]:
     """The weight as ordinary numbers. Quantised weights are constants to differentiation."""
     if not isinstance(weight, QuantizedWeight):
         return weight.astype(dtype)

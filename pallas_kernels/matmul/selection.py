@@ -11,7 +11,7 @@ from pallas_kernels import dispatch
 from pallas_kernels.dispatch import Choice, Kernels
 from pallas_kernels.matmul import xla
 from pallas_kernels.matmul.dense import MLPWeights, SwiGLU
-from pallas_kernels.matmul.quantized import QuantizedWeight, Weight, format_of
+from pallas_kernels.matmul.quantized import AdaptedWeight, QuantizedWeight, Weight, format_of
 from pallas_kernels.matmul.random_weights import random_experts
 from pallas_kernels.matmul.tiles import CHUNK, SLAB
 
@@ -44,6 +44,8 @@ def _obstacle(dtype: jnp.dtype, weights: Sequence[Weight], fp8_activations: bool
     if len({(format_of(weight), getattr(weight, "block", None)) for weight in weights[:2]}) > 1:
         return "the kernel needs the gate and the up matrix in one format"
     for weight in weights:
+        if isinstance(weight, AdaptedWeight):
+            return "the kernel takes no adapter, which `minimax-jax export` can merge"
         rows, columns = weight.shape[-2:]
         if rows % SLAB or columns % CHUNK:
             return f"the kernel needs matrices whose sides are multiples of {SLAB}, not {rows} x {columns}"

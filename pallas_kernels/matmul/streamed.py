@@ -15,7 +15,7 @@ from jax.typing import DTypeLike
 from jaxtyping import Array, Float, Float32, Int
 
 from pallas_kernels.dispatch import on_cpu
-from pallas_kernels.matmul.quantized import QuantizedWeight, Weight, e4m3_values
+from pallas_kernels.matmul.quantized import AdaptedWeight, QuantizedWeight, Weight, e4m3_values
 
 MOST_ROWS = 4
 """Each row is multiplied by itself. Beyond this a dot, which shares its loads between rows, is faster."""
@@ -28,6 +28,8 @@ def suits(dtype: DTypeLike, *weights: Weight) -> bool:
     """Whether rows of this dtype can meet these weights here."""
 
     def readable(weight: Weight) -> bool:
+        if isinstance(weight, AdaptedWeight):
+            return readable(weight.base)
         if isinstance(weight, QuantizedWeight):
             return weight.values.dtype == jnp.float8_e4m3fn
         return weight.dtype == dtype
@@ -53,6 +55,9 @@ def _multiply(x: Float[Array, "rows in"], weight: Weight, pick: Callable[[Array]
     def numbers(array: Array) -> Array:
         return lax.bitcast_convert_type(bits(array), array.dtype).astype(jnp.float32)
 
+    if isinstance(weight, AdaptedWeight):
+        a, b = (factor.astype(jnp.float32) for factor in weight[1:])
+        return _multiply(x, weight.base, pick) + _multiply(_multiply(x, a, pick), b, pick)
     (rows, columns), out = x.shape, weight.shape[-2]
     x = lax.optimization_barrier(x.astype(jnp.float32))
     if not isinstance(weight, QuantizedWeight):

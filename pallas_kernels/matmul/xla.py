@@ -6,7 +6,7 @@ The cost follows the choices, not the number of experts, and no token is dropped
 
 import functools
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -18,7 +18,7 @@ from pallas_kernels.dispatch import on_cpu
 from pallas_kernels.matmul import streamed
 from pallas_kernels.matmul.dense import MLPWeights, SwiGLU, mlp
 from pallas_kernels.matmul.dense import matmul as linear
-from pallas_kernels.matmul.quantized import QuantizedWeight
+from pallas_kernels.matmul.quantized import AdaptedWeight, QuantizedWeight, Weight
 from pallas_kernels.runs import Carry, Run, fold_runs, sort_items
 
 __all__ = ["linear", "mlp", "routed_mlp"]
@@ -133,9 +133,14 @@ def _backward(
     """JAX cannot reverse a loop whose length is only known at run time, so this walks the tiles again."""
     x, experts, shares, weights = saved
 
+    def without_constants(weight: Weight) -> Any:
+        """Quantised and adapted weights have no gradient, and so need no room for one."""
+        if isinstance(weight, AdaptedWeight):
+            return weight._replace(base=None)  # type: ignore[arg-type]
+        return None if isinstance(weight, QuantizedWeight) else weight
+
     def trained(weights: MLPWeights) -> MLPWeights:
-        """Quantised weights have no gradient, and so need no room for one."""
-        return MLPWeights._make(None if isinstance(weight, QuantizedWeight) else weight for weight in weights)
+        return MLPWeights._make(map(without_constants, weights))
 
     def part(x: Array, shares: Array, weights: MLPWeights) -> Array:
         return shares[:, None] * mlp(x, weights, activation, fp8_activations)

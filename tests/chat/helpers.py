@@ -16,11 +16,12 @@ TEXT_01_LIKE = (
 M2_LIKE = (
     "{% if tools %}{{ tools | tojson }}{% endif %}"
     "{% for m in messages if m.role != 'developer' %}<|{{ m.role }}|>"
-    "{% if m.reasoning_content %}{{ '<think>\\n' + m.reasoning_content + '\\n</think>\\n\\n' }}{% endif %}{{ m.content }}"
+    "{% if m.reasoning_content %}{{ '<think>\\n' + m.reasoning_content + '\\n</think>\\n\\n' }}{% endif %}"
+    "{{ m.content }}"
     "{% if m.tool_calls %}{{ '\\n<minimax:tool_call>\\n' }}{% for call in m.tool_calls %}"
     "{{ '<invoke name=\"' + call.function.name + '\">\\n' }}{% for key, value in call.function.arguments.items() %}"
-    "<parameter name=\"{{ key }}\">{{ value if value is string else value | tojson }}{{ '</parameter>\\n' }}{% endfor %}"
-    "{{ '</invoke>\\n' }}{% endfor %}</minimax:tool_call>{% endif %}<|end|>{% endfor %}"
+    "<parameter name=\"{{ key }}\">{{ value if value is string else value | tojson }}{{ '</parameter>\\n' }}"
+    "{% endfor %}{{ '</invoke>\\n' }}{% endfor %}</minimax:tool_call>{% endif %}<|end|>{% endfor %}"
     "{% if add_generation_prompt %}{{ '<|assistant|><think>\\n' }}{% endif %}"
 )
 

@@ -34,7 +34,9 @@ def objects(inner):
 
 
 def arrays(inner):
-    return st.builds(lambda one, count: ({"type": "array", "items": one[0]}, [one[1]] * count), inner, st.integers(0, 2))
+    return st.builds(
+        lambda one, count: ({"type": "array", "items": one[0]}, [one[1]] * count), inner, st.integers(0, 2)
+    )
 
 
 ARGUMENTS = objects(st.recursive(SCALARS, lambda inner: arrays(inner) | objects(inner), max_leaves=3))

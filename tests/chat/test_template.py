@@ -22,8 +22,6 @@ ROUND_TRIP = [
 ]
 
 
-
-
 def test_chat_and_stream_go_through_the_template(checkpoint):
     llm, messages = small_llm(checkpoint("m2")), [{"role": "user", "content": "Hi"}]
     (result,) = llm.chat(messages, greedy(8))

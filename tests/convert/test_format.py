@@ -32,9 +32,9 @@ def test_a_checkpoint_records_no_path_and_no_device(fp8_folders):
 
 
 def test_a_newer_format_asks_for_an_upgrade_whatever_else_it_holds(converted):
-    edit_json(converted / "minimax-jax.json", format_version=2)
+    edit_json(converted / "minimax-jax.json", format_version=3)
     edit_json(converted / "config.json", architectures=["MiniMaxM9ForCausalLM"])
-    with pytest.raises(CheckpointError, match=r"format version 2.*Upgrade"):
+    with pytest.raises(CheckpointError, match=r"format version 3.*Upgrade"):
         open_checkpoint(converted)
 
 

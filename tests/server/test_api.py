@@ -61,7 +61,9 @@ def chat(client, streamed, **request):
 
 
 def post(server, path, **options):
-    return httpx2.post(f"{server.url}/v1/{path}", headers={"Authorization": f"Bearer {KEY}"}, trust_env=False, **options)
+    return httpx2.post(
+        f"{server.url}/v1/{path}", headers={"Authorization": f"Bearer {KEY}"}, trust_env=False, **options
+    )
 
 
 @pytest.mark.parametrize("streamed", [False, True])
@@ -117,7 +119,9 @@ def test_echo_scores_the_prompt_as_the_float64_equations_do(client, folder, max_
     tokens = list(prompt.encode())
     expected = log_softmax(numpy_model.logits(*numpy_model.read(folder), tokens), axis=-1)
     for _ in range(2):
-        (choice,) = client.completions.create(prompt=prompt, echo=True, logprobs=1, max_tokens=max_tokens, **GREEDY).choices
+        (choice,) = client.completions.create(
+            prompt=prompt, echo=True, logprobs=1, max_tokens=max_tokens, **GREEDY
+        ).choices
         found = choice.logprobs
         assert choice.text.startswith(prompt)
         assert (len(found.tokens), found.token_logprobs[0]) == (len(tokens) + max_tokens, None)
@@ -150,7 +154,9 @@ def test_tool_choice_makes_random_weights_call(client, streamed):
     """With no generation prompt, nothing has opened the reasoning, which these weights would never close."""
     settings = {"chat_template_kwargs": {"add_generation_prompt": False}}
     named = {"type": "function", "function": {"name": "add"}}
-    reply = chat(client, streamed, model="tiny", messages=HI, tools=[ADD], tool_choice=named, seed=1, n=4, extra_body=settings)
+    reply = chat(
+        client, streamed, model="tiny", messages=HI, tools=[ADD], tool_choice=named, seed=1, n=4, extra_body=settings
+    )
     called = [choice for choice in reply.choices if not getattr(choice.message, "reasoning_content", "")]
     assert called
     for choice in called:
@@ -203,7 +209,11 @@ BAD = [
     ("chat/completions", {"messages": HI, "chat_template_kwargs": {"chat_template": "x"}}, "no setting"),
     ("chat/completions", {"messages": [{"role": "assistant", "tool_calls": 5}]}, "must be a list"),
     ("chat/completions", {"messages": [{"role": "user", "content": [{"type": "image_url"}]}]}, "only text"),
-    ("chat/completions", {"messages": HI, "response_format": JSON | {"json_schema": {"schema": {"type": "cow"}}}}, "cow"),
+    (
+        "chat/completions",
+        {"messages": HI, "response_format": JSON | {"json_schema": {"schema": {"type": "cow"}}}},
+        "cow",
+    ),
 ]
 
 
@@ -246,7 +256,11 @@ def test_the_evaluation_recipe(server, folder, llm, tmp_path):
     common |= {"test_split": "test", "doc_to_text": "question"}
     tasks = {
         "score": {"output_type": "multiple_choice", "doc_to_choice": "choices", "doc_to_target": "right"},
-        "generate": {"output_type": "generate_until", "doc_to_target": "question", "generation_kwargs": {"until": ["a"]}},
+        "generate": {
+            "output_type": "generate_until",
+            "doc_to_target": "question",
+            "generation_kwargs": {"until": ["a"]},
+        },
     }
     variables = {"URL": server.url, "OPENAI_API_KEY": KEY, "TOKENIZER": str(folder), "MAX_TOKENS": "20"}
     variables |= {"TEMPERATURE": "0", "HF_HUB_OFFLINE": "1", "HF_DATASETS_CACHE": str(tmp_path / "cache")}

@@ -131,7 +131,9 @@ def test_a_strict_tool_leaves_the_text_free_and_holds_the_call(tokenizer, format
 def test_free_form_arguments_in_tags(tokenizer):
     tools = [{"type": "function", "function": {"name": "add", "parameters": {"type": "object"}}}]
     for format in (M2, M3):
-        assert follow(start(tokenizer, turn(format, tools), tools=tools, tool_choice="required"), tokenizer, CALLS[format])
+        assert follow(
+            start(tokenizer, turn(format, tools), tools=tools, tool_choice="required"), tokenizer, CALLS[format]
+        )
 
 
 @pytest.mark.parametrize(

@@ -1,0 +1,145 @@
+"""From a JSON Lines file to tokens, each marked as one to learn or not."""
+
+import codecs
+import functools
+import json
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+from jaxtyping import Bool, Int32
+
+from minimax_jax.chat.parser import Turn
+from minimax_jax.chat.template import ChatTemplate
+from minimax_jax.errors import InputError, check_token_ids
+from minimax_jax.tokenizer import Tokenizer
+
+
+class Example(NamedTuple):
+    tokens: Int32[np.ndarray, " length"]
+    learned: Bool[np.ndarray, " length"]
+    """Whether predicting each token counts in the loss."""
+
+
+class Reader:
+    def __init__(self, tokenizer: Tokenizer, stops: tuple[int, ...], vocab_size: int, limits: dict[str, int]) -> None:
+        """`limits` has each bound on an example's length, by what a message would call it."""
+        self._tokenizer, self._stops, self._vocab_size, self._limits = tokenizer, stops, vocab_size, limits
+
+    def read(self, path: Path) -> list[list[Example]]:
+        """Each line's examples. Nothing is cut or skipped: the first line that cannot be used is an error."""
+        try:
+            lines = path.read_bytes().removeprefix(codecs.BOM_UTF8)
+        except OSError as error:
+            raise InputError(f"Cannot read {path}: {error.strerror}. Give a JSON Lines file.") from error
+        if lines.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
+            raise InputError(f"{path} is UTF-16. Save it as UTF-8.")
+        found = []
+        # Splitting the bytes keeps characters such as U+2028 from counting as line ends.
+        for number, line in enumerate(lines.splitlines(), start=1):
+            try:
+                if line.strip():
+                    found.append([self._check(example) for example in self._examples(_parse(line))])
+            except InputError as error:
+                raise InputError(f"{path}, line {number}: {error}") from None
+        if not found:
+            raise InputError(f'{path} has no examples. Give one on each line, such as {{"text": "Hello"}}.')
+        return found
+
+    @functools.cached_property
+    def _template(self) -> ChatTemplate:
+        return ChatTemplate(self._tokenizer)
+
+    def _examples(self, record: dict[str, Any]) -> list[Example]:
+        if ("text" in record) == ("messages" in record):
+            raise InputError('It must have exactly one of "text" and "messages".')
+        if "messages" in record:
+            return list(self._turns(record["messages"], record.get("tools")))
+        if not isinstance(record["text"], str) or not record["text"]:
+            raise InputError('"text" must be a string that is not empty.')
+        if "tools" in record:
+            raise InputError('"tools" goes with "messages", and not with "text".')
+        tokens = self._tokenizer.encode(record["text"])
+        tokens += () if tokens and tokens[-1] in self._stops else self._stops[:1]
+        return [Example(np.array(tokens, np.int32), np.ones(len(tokens), bool))]
+
+    def _turns(self, messages: Any, tools: Any) -> Iterator[Example]:
+        """Each assistant's turn is learned after the very prompt that it would be given in use.
+
+        Turns share an example for as long as each prompt extends the text before it. M2's, for one, does not once it
+        has dropped some earlier reasoning.
+        """
+        if tools is not None and not (isinstance(tools, list) and all(isinstance(tool, dict) for tool in tools)):
+            raise InputError('"tools" must be a list of objects.')
+        self._template.render(messages, tools, add_generation_prompt=False)
+        turns = [index for index, message in enumerate(messages) if _is_learned(index, message)]
+        if not turns or not turns[0]:
+            raise InputError('"messages" must have an assistant\'s turn to learn, and a message before the first.')
+        text, pieces = "", list[tuple[str, bool]]()
+        for index in turns:
+            prompt, reply = self._exchange(messages[: index + 1], tools)
+            if not prompt.startswith(text):
+                yield self._join(pieces)
+                text, pieces = "", []
+            pieces += [(prompt[len(text) :], False), (reply, True)]
+            text = prompt + reply
+        yield self._join(pieces)
+
+    def _exchange(self, messages: list[Any], tools: Any) -> tuple[str, str]:
+        """The prompt for the last message, and that message as the model would write it."""
+        template, format = self._template, self._template.format
+        prompt, whole = (
+            template.render(messages[:-1], tools),
+            template.render(messages, tools, add_generation_prompt=False),
+        )
+        if whole.startswith(prompt):
+            return prompt, whole[len(prompt) :]
+        if Turn.after(prompt, format, None).thinking and whole.startswith(
+            before := prompt.rpartition(format.think[0])[0]
+        ):
+            # The prompt opens the reasoning and this turn has none, so the model has to learn to close it at once.
+            return prompt, format.think[1] + "\n\n" * format.padded + whole[len(before) :]
+        raise InputError(
+            f"The chat template's prompt for message {len(messages) - 1} is not how it begins that message, so the "
+            'assistant\'s part cannot be told. Give the conversation as "text".'
+        )
+
+    def _join(self, pieces: list[tuple[str, bool]]) -> Example:
+        tokens: list[int] = []
+        learned: list[bool] = []
+        for text, is_reply in pieces:
+            tokens += (more := self._tokenizer.encode(text))
+            # A template may put a line end after the stop token, which the model never gets to write.
+            written = max((place + 1 for place, token in enumerate(more) if token in self._stops), default=len(more))
+            learned += [is_reply and place < written for place in range(len(more))]
+        return Example(np.array(tokens, np.int32), np.array(learned, bool))
+
+    def _check(self, example: Example) -> Example:
+        check_token_ids("its text", example.tokens, ndim=1, vocab_size=self._vocab_size)
+        if not example.learned[1:].any():
+            raise InputError("It has no token to learn, since nothing predicts the first.")
+        for name, most in self._limits.items():
+            if len(example.tokens) > most:
+                raise InputError(f"It has {len(example.tokens)} tokens, but {name} is {most}. Shorten or split it.")
+        return example
+
+
+def _parse(line: bytes) -> dict[str, Any]:
+    try:
+        # Files that were joined together may have a byte-order mark on any line.
+        record = json.loads(line.decode("utf-8-sig"))
+    except UnicodeDecodeError as error:
+        raise InputError(f"It is not UTF-8 at byte {error.start + 1}. Save the file as UTF-8.") from None
+    except (ValueError, RecursionError) as error:
+        where = f"{error.msg} at column {error.colno}" if isinstance(error, json.JSONDecodeError) else error
+        raise InputError(f"It is not valid JSON ({where}). Each line must hold one whole object.") from None
+    if not isinstance(record, dict):
+        raise InputError('It must be a JSON object, such as {"text": "Hello"}.')
+    return {key: value for key, value in record.items() if value is not None}
+
+
+def _is_learned(index: int, message: dict[str, Any]) -> bool:
+    if (weight := message.get("weight")) is not None and (weight not in (0, 1) or message["role"] != "assistant"):
+        raise InputError(f"Message {index} has a weight, which must be 0 or 1 and on an assistant's turn.")
+    return message["role"] == "assistant" and weight != 0
