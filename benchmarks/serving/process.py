@@ -50,8 +50,10 @@ class Server:
         return self
 
     def __exit__(self, *_: object) -> None:
-        with self.process, self._log, self._client:
-            self.process.kill()
+        self.process.kill()
+        self.process.wait()
+        self._client.close()
+        self._log.close()
 
     def _wait_for(self, look: Callable[[], Any], seconds: float = PATIENCE_SECONDS) -> Any:
         deadline = time.monotonic() + seconds

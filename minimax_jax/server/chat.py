@@ -35,7 +35,10 @@ class Chat(Exchange):
 
     def pieces(self, update: Update) -> Iterator[Json]:
         parts = self._parsers[update.choice].feed(update.text, last=update.finish_reason is not None)
-        deltas = [] if update.positions.start else [{"role": "assistant", "content": ""}]
+        if not update.positions.start:
+            # OpenAI's client would count any logprobs of a choice's first chunk twice.
+            yield {"delta": {"role": "assistant", "content": ""}, "logprobs": None, "finish_reason": None}
+        deltas: list[Json] = []
         for kind, run in itertools.groupby(parts, key=lambda part: part.kind):
             texts = [part.text for part in run]
             deltas += [

@@ -28,7 +28,12 @@ def serve(load: Callable[[], LLM], host: str, port: int, settings: Settings) -> 
     """Answer until a signal comes, and say whether the engine stayed sound. It must be called on the main thread."""
     service = Service(settings)
     config = uvicorn.Config(
-        service.app, log_level="warning", lifespan="off", backlog=_BACKLOG, timeout_keep_alive=_KEEP_ALIVE_SECONDS
+        service.app,
+        log_config=None,  # Its own would close the process's other log handlers.
+        log_level="warning",
+        lifespan="off",
+        backlog=_BACKLOG,
+        timeout_keep_alive=_KEEP_ALIVE_SECONDS,
     )
     server, listener = uvicorn.Server(config), _listen(host, port)
     address, port = listener.getsockname()[:2]

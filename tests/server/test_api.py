@@ -12,6 +12,7 @@ import jsonschema
 import numpy as np
 import openai
 import pytest
+from openai.lib.streaming.chat import ChatCompletionStreamState
 from scipy.special import log_softmax
 
 from minimax_jax import SamplingParams
@@ -54,7 +55,7 @@ def say(text, **options):
 def chat(client, streamed, **request):
     if not streamed:
         return client.chat.completions.create(**request)
-    state = openai.lib.streaming.chat.ChatCompletionStreamState()
+    state = ChatCompletionStreamState()
     for chunk in client.chat.completions.create(**request, stream=True, stream_options={"include_usage": True}):
         state.handle_chunk(chunk)
     return state.current_completion_snapshot

@@ -1,0 +1,94 @@
+"""Back to the Hugging Face layout."""
+
+import json
+import re
+
+import numpy as np
+import pytest
+import safetensors
+
+from convert import CheckpointError, convert_checkpoint, export_checkpoint, exporting
+from minimax_jax import finetune
+from tests import tiny
+from tests.convert.helpers import INDEX
+from tests.shared import shared
+from tests.support import relative_errors, small_llm
+from tests.training.helpers import write_adapter, write_lines
+
+SAMPLES = ["m1", "text01-hf", "m2-fp8", "m3", "m3-mxfp8", "m3.1-nvfp4"]
+SAMPLES += ["text01-head128", "m2-fp8-head128", "m3-mxfp8-head128"]
+
+
+def raw_tensors(folder):
+    """The dtype, shape and bytes of each, from the shard that the index names."""
+    index = json.loads((folder / INDEX).read_text())["weight_map"]
+    shards = {shard: dict(safetensors.deserialize((folder / shard).read_bytes())) for shard in set(index.values())}
+    assert sum(map(len, shards.values())) == len(index)
+    return {name: shards[shard][name] for name, shard in index.items()}
+
+
+def assert_round_trip(source, scratch):
+    exported = export_checkpoint(convert_checkpoint(source, scratch / "orbax"), scratch / "exported")
+    before, after = raw_tensors(source), raw_tensors(exported)
+    assert after.keys() == before.keys()
+    assert [name for name in before if after[name] != before[name]] == []
+    for file in {*source.glob("*.json"), *source.glob("*.jinja")} - {source / INDEX}:
+        assert (exported / file.name).read_bytes() == file.read_bytes()
+    return exported
+
+
+@pytest.mark.parametrize("name", ["hybrid", "m2-fp8", "m3-mxfp8", "m3-nvfp4"])
+def test_convert_then_export_is_bit_for_bit_over_several_shards(checkpoint, tmp_path, name, monkeypatch):
+    monkeypatch.setattr(exporting, "SHARD_BYTES", 100_000)
+    assert len(list(assert_round_trip(checkpoint(name), tmp_path).glob("*.safetensors"))) > 2
+
+
+@pytest.mark.parametrize("name", SAMPLES)
+def test_every_sample_comes_back_bit_for_bit(name, tmp_path):
+    assert_round_trip(shared(f"samples/{name}"), tmp_path)
+
+
+@pytest.mark.live
+@pytest.mark.parametrize("name", ["hybrid", "m2-fp8", "m3-mxfp8", "m3-nvfp4"])
+def test_a_merged_weight_is_rounded_once(checkpoint, tmp_path, name):
+    """The reference dequantises and merges by itself, in float32."""
+    from minimax_jax.verify.transformers_model import load_model
+
+    adapter, _ = write_adapter(checkpoint(name), tmp_path / "adapter")
+    exported = export_checkpoint(adapter, tmp_path / "exported")
+    found, expected = (load_model(folder).state_dict() for folder in (exported, adapter))
+    for each in (each for each in expected if not re.search("vision|projector", each)):
+        np.testing.assert_allclose(found[each], expected[each], rtol=2**-8, atol=1e-6, err_msg=each)
+    assert "quantization_config" not in (exported / "config.json").read_text()
+    before, after = raw_tensors(checkpoint(name)), raw_tensors(exported)
+    assert {tensor["dtype"] for tensor in after.values()} <= {"BF16", "F32"}
+    assert all(after[each] == before[each] for each in before if "vision" in each)
+
+
+@pytest.mark.live
+def test_a_tuned_fp8_sample_loads_in_transformers_as_it_is(tmp_path, record_property):
+    import torch
+    import transformers
+
+    source, data = shared("samples/m2-fp8"), write_lines(tmp_path / "data.jsonl", [{"text": "Once upon a time."}])
+    tuned = finetune(source, data, tmp_path / "tuned", steps=10, dtype="float32", tensor_parallel_size=1).path
+    exported, tokens = export_checkpoint(tuned, tmp_path / "exported"), list(b"Once upon a time. " * 3)
+    model, report = transformers.AutoModelForCausalLM.from_pretrained(
+        exported, dtype=torch.float32, output_loading_info=True
+    )
+    assert not any(report.values())
+    theirs = model(torch.tensor([tokens])).logits[0].detach().numpy()
+    same, rounding, tuning = (
+        float(np.median(relative_errors(theirs, small_llm(folder).logits(tokens))))
+        for folder in (exported, tuned, source)
+    )
+    record_property("from ours: exported, tuned, untuned", (same, rounding, tuning))
+    assert same < 1e-5
+    assert rounding < 0.01 < tuning / 10
+
+
+def test_an_existing_destination_is_left_alone(tmp_path):
+    (tmp_path / "mine").write_text("precious")
+    with pytest.raises(CheckpointError, match="already exists"):
+        export_checkpoint(tiny.DATA / "format-1", tmp_path)
+    assert [path.read_text() for path in tmp_path.iterdir()] == ["precious"]
