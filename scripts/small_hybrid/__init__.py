@@ -1,0 +1,1 @@
+"""The making of the small hybrid that `demo --offline` runs."""
