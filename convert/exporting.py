@@ -64,7 +64,7 @@ def export_checkpoint(
 
     with staged(destination) as folder, workers() as pool:
         folder.mkdir()
-        weight_map = {}
+        weight_map: dict[str, str] = {}
         for number, shard in enumerate(shards, start=1):
             report(done, total)
             names, file = [tensor.name for tensor in shard], f"model-{number:05}-of-{len(shards):05}.safetensors"

@@ -131,9 +131,9 @@ class Body(Strict):
     def sampling(self, defaults: SamplingParams, **others: Any) -> SamplingParams:
         names = Body.model_fields.keys() & {field.name for field in dataclasses.fields(defaults)}
         given = {name: value for name in names if (value := getattr(self, name)) is not None}
-        # OpenAI's seeds may be negative.
-        seed = {} if self.seed is None else {"seed": self.seed % 2**64}
-        return dataclasses.replace(defaults, **given | seed | others)
+        if self.seed is not None:
+            given["seed"] = self.seed % 2**64  # OpenAI's may be negative
+        return dataclasses.replace(defaults, **given | others)
 
 
 class CompletionBody(Body):

@@ -23,7 +23,7 @@ _run_block = jax.jit(jax.checkpoint(Block.with_imbalance))
 class Losses(NamedTuple):
     total: Scalar
     """The cross-entropy, summed over the tokens that count."""
-    count: Scalar
+    tokens: Scalar
     imbalance: Scalar
     """The load-balancing loss: the mean of `MoE.imbalance` over the layers that route."""
 
@@ -42,7 +42,7 @@ def loss(
         raise InputError(f"mask must be bool{list(tokens.shape)}, as tokens is, not {mask.dtype}{list(mask.shape)}.")
     found = losses(model, Batch.whole(tokens), mask.ravel())
     # Under jit a bad id cannot raise, so it spoils the result visibly.
-    return jnp.where(model.vocabulary.contains(tokens).all(), found.total / jnp.maximum(found.count, 1), jnp.nan)
+    return jnp.where(model.vocabulary.contains(tokens).all(), found.total / jnp.maximum(found.tokens, 1), jnp.nan)
 
 
 @jax.jit

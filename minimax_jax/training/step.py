@@ -72,21 +72,21 @@ class Trainer:
     def measure(self, batches: Packed) -> float:
         """The mean loss."""
         found = [self._measure(self.state.weights, self._frozen, Packed(*each)) for each in zip(*batches, strict=True)]
-        return sum(float(each.total) for each in found) / sum(float(each.count) for each in found)
+        return sum(float(each.total) for each in found) / sum(float(each.tokens) for each in found)
 
     def gradients(self, weights: Arrays, frozen: Arrays, batches: Packed) -> tuple[Scalar, Arrays]:
         """Every token counts alike, whichever batch it is in."""
 
         def objective(weights: Arrays, packed: Packed) -> tuple[Scalar, Losses]:
             found, balancing = self._losses(weights, frozen, packed), self._recipe.balancing
-            return found.total + (balancing * found.count * found.imbalance if balancing else 0), found
+            return found.total + (balancing * found.tokens * found.imbalance if balancing else 0), found
 
         def add(total: Arrays, packed: Packed) -> tuple[Arrays, Losses]:
             gradients, found = jax.grad(objective, has_aux=True)(weights, packed)
             return optax.tree.add(total, gradients), found
 
         total, found = lax.scan(add, optax.tree.zeros_like(weights), batches, unroll=len(batches.tokens) == 1)
-        count = found.count.sum()
+        count = found.tokens.sum()
         return found.total.sum() / count, optax.tree.scale(1 / count, total)
 
     def _begin(self, weights: Arrays) -> TrainState:

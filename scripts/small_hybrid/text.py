@@ -52,7 +52,7 @@ def draw_facts(chance: random.Random, count: int) -> dict[str, str]:
 
 
 def drill(chance: random.Random) -> str:
-    """A few seats over and over, as in "A7A K3K A7A". Without these the model only guesses among the digits it has seen.
+    """A few seats over and over, as in "A7A K3K A7A". Without these the model only guesses among the digits.
 
     Having to repeat the row teaches it to keep the row at the digit's position, which is where a look-up must find it.
     """

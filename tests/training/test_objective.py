@@ -97,7 +97,7 @@ def test_packed_examples_do_not_see_each_other(checkpoint, name):
     found = losses(minimax_jax.load(checkpoint(name), **QUICK), Batch.packed(tokens, jnp.asarray(lengths)), learned)
     parts = zip(*(np.split(np.asarray(x), np.cumsum(lengths))[:3] for x in (tokens, learned)), strict=True)
     expected = np.concatenate([token_losses(reference, part)[counted[1:]] for part, counted in parts])
-    assert (found.total, found.count) == (pytest.approx(expected.sum(), rel=1e-5), len(expected))
+    assert (found.total, found.tokens) == (pytest.approx(expected.sum(), rel=1e-5), len(expected))
 
 
 def test_the_load_balancing_loss_is_switch_transformers(checkpoint):
