@@ -1,6 +1,6 @@
 """Prints the tables of docs/precision.md and draws its plots. Needs matplotlib, and torch for all but `costs`.
 
-Run it from the repository's root: python -m benchmarks.precision [drift] [upstream] [rules] [costs]
+Run it from the repository's root: python -m benchmarks.precision [drift] [upstream] [rules] [trained] [costs]
 """
 
 import argparse
@@ -13,9 +13,10 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import FuncFormatter
 
 from benchmarks.precision import costs, faults
+from minimax_jax.cli.demo import SMALL_HYBRID
 from minimax_jax.verify.metrics import Errors, percent, relative_error
 from minimax_jax.verify.plot import style
-from minimax_jax.verify.trace import Trace
+from minimax_jax.verify.trace import Tokens, Trace
 from tests import tiny
 
 LONG, SHORT = 32_000, 3_000
@@ -61,16 +62,8 @@ def upstream(scratch: Path, images: Path) -> None:
 def rules(scratch: Path, images: Path) -> None:
     from benchmarks.precision import runs
 
-    hybrid, tokens = runs.write_hybrid(scratch / "hybrid", "bfloat16"), runs.random_tokens(SHORT)
-    exact = runs.exact(hybrid, tokens)
-    found = {"every rule kept": _errors(runs.decode(hybrid, tokens), exact)}
-    for name, fault in [
-        ("bfloat16 decay", faults.bfloat16_decay),
-        ("bfloat16 state", faults.bfloat16_state),
-        ("bfloat16 logits", faults.bfloat16_logits),
-    ]:
-        with fault():
-            found[name] = _errors(runs.decode(hybrid, tokens), exact)
+    tokens = runs.random_tokens(SHORT)
+    found = _break_each_rule(runs.write_hybrid(scratch / "hybrid", "bfloat16"), tokens)
     curves = {name: errors.error for name, errors in found.items()}
     draw(curves, "Logit error of bfloat16 decoding with one rule broken", images / "rules.png")
     _summarise("Hybrid", found)
@@ -84,6 +77,12 @@ def rules(scratch: Path, images: Path) -> None:
     with faults.fnuz_read_as_fn():
         found["the same, read as e4m3fn"] = _errors(runs.decode(m2, tokens, kv_cache_dtype="fp8_e4m3fnuz"), exact)
     _summarise("M2", found)
+
+
+def trained(scratch: Path, images: Path) -> None:
+    from benchmarks.precision import runs
+
+    _summarise("Trained hybrid", _break_each_rule(SMALL_HYBRID, runs.chat_tokens(SHORT)))
 
 
 def prices(scratch: Path, images: Path) -> None:
@@ -118,6 +117,21 @@ def draw(curves: Mapping[str, np.ndarray], title: str, path: Path) -> None:
     figure.savefig(path, dpi=110)
 
 
+def _break_each_rule(hybrid: Path, tokens: Tokens) -> dict[str, Errors]:
+    from benchmarks.precision import runs
+
+    exact = runs.exact(hybrid, tokens)
+    found = {"every rule kept": _errors(runs.decode(hybrid, tokens), exact)}
+    for name, fault in [
+        ("bfloat16 decay", faults.bfloat16_decay),
+        ("bfloat16 state", faults.bfloat16_state),
+        ("bfloat16 logits", faults.bfloat16_logits),
+    ]:
+        with fault():
+            found[name] = _errors(runs.decode(hybrid, tokens), exact)
+    return found
+
+
 def _errors(run: Trace, exact: Trace) -> Errors:
     return Errors.between(run, exact, np.arange(len(exact.logits)))
 
@@ -131,7 +145,7 @@ def _summarise(model: str, found: Mapping[str, Errors]) -> None:
     table(header, [(name, *row(errors)) for name, errors in found.items()])
 
 
-PARTS = {"drift": drift, "upstream": upstream, "rules": rules, "costs": prices}
+PARTS = {"drift": drift, "upstream": upstream, "rules": rules, "trained": trained, "costs": prices}
 
 
 def main() -> None:

@@ -1,4 +1,4 @@
-"""The study's two small models, and the ways of decoding with them."""
+"""The study's small models, their tokens, and the ways of decoding with them."""
 
 import itertools
 from pathlib import Path
@@ -6,11 +6,14 @@ from pathlib import Path
 import numpy as np
 import torch
 import transformers
+from tokenizers import Tokenizer
 
+from minimax_jax.cli.demo import SMALL_HYBRID
 from minimax_jax.engine.sizing import Limits
 from minimax_jax.loading import LoadOptions
 from minimax_jax.verify.subject import Settings, Subject
 from minimax_jax.verify.trace import Feeder, Tokens, Trace, run_whole
+from scripts.small_hybrid import text
 
 transformers.logging.disable_progress_bar()
 
@@ -45,6 +48,12 @@ def write_hybrid(folder: Path, dtype: str) -> Path:
 
 def random_tokens(count: int) -> Tokens:
     return np.random.RandomState(0).randint(VOCABULARY, size=count, dtype=np.int32)
+
+
+def chat_tokens(count: int) -> Tokens:
+    """Held-out chats of the small hybrid's, end to end."""
+    chats = "".join(text.sample(text.chat, count // 10, "scoring"))
+    return np.array(Tokenizer.from_file(str(SMALL_HYBRID / "tokenizer.json")).encode(chats).ids[:count], np.int32)
 
 
 def exact(folder: Path, tokens: Tokens) -> Trace:

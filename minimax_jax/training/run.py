@@ -159,7 +159,7 @@ def _train(
 
     packer, done = Packer.fitting(training, measuring, recipe.batch_tokens), work.step
     logger.info(
-        "Training %s weights on %s tokens in %d examples, with %d held out: %d steps of %d x %d tokens",
+        "Training %s weights on %s tokens. Examples: %d, and %d held out. Steps: %d, of %d x %d tokens",
         *(f"{count:,}" for count in (subject.trained_count, sum(len(example.tokens) for example in training))),
         *(len(training), len(measuring), recipe.steps, recipe.accumulation, packer.tokens),
     )

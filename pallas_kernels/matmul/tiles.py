@@ -4,7 +4,7 @@ import dataclasses
 import math
 from typing import NamedTuple
 
-from pallas_kernels.matmul.quantized import QuantizedWeight, Weight, activation_group
+from pallas_kernels.matmul.quantized import AdaptedWeight, QuantizedWeight, Weight, activation_group
 from pallas_kernels.tuning import tunable
 
 SLAB = 64  # rows of a weight in one wgmma
@@ -51,6 +51,7 @@ class Tiles:
 
     def tiling(self, weight: Weight, matrices: int, tokens: int, tiles: int, busy: int, fp8: bool) -> Tiling:
         """For one or two matrices like `weight`, and `tiles` tiles of which `busy` are expected to have an expert."""
+        assert not isinstance(weight, AdaptedWeight), "adapted weights take the XLA path"
         features, columns = weight.shape[-2:]
         values = weight.values if isinstance(weight, QuantizedWeight) else weight
         weight_bytes = values.dtype.itemsize * values.shape[-1] / columns

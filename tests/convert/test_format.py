@@ -2,11 +2,15 @@
 
 import shutil
 
+import numpy as np
+import orbax.checkpoint.experimental.v1 as ocp
 import pytest
 
 from convert import CheckpointError, check_checkpoint, open_checkpoint
-from tests import tiny
+from tests import numpy_model, tiny
 from tests.convert.helpers import assert_same_bits, edit_json, read_all, stored_tensors
+from tests.support import small_llm
+from tests.training.helpers import merged
 
 ARRAY = "state/layers.1.block_sparse_moe.experts.w2.weight"
 PIECE = f"{ARRAY}/c.0.0.0"
@@ -19,6 +23,17 @@ def test_a_checkpoint_stored_in_format_1_opens_whole():
     assert checkpoint.generation.stop_token_ids == (tiny.STOP_TOKEN,)
     assert (checkpoint.folder / "tokenizer.json").exists()
     check_checkpoint(checkpoint.folder)
+
+
+def test_an_adapter_stored_in_format_2_opens_whole_and_means_what_it_did(tmp_path):
+    folder, tokens = tiny.DATA / "format-2", list(b"Once upon a time")
+    factors = ocp.load(folder)
+    assert_same_bits(read_all(open_checkpoint(folder)), stored_tensors("hybrid", **tiny.FORMAT_1) | factors)
+    check_checkpoint(folder)
+    base = tiny.write_checkpoint(tmp_path, "hybrid", **tiny.FORMAT_1)
+    expected = numpy_model.logits(*merged(base, factors), tokens)
+    assert np.abs(expected - numpy_model.logits(*numpy_model.read(base), tokens)).max() > 0.1
+    np.testing.assert_allclose(small_llm(folder).logits(tokens), expected, atol=1e-4)
 
 
 def test_a_checkpoint_records_no_path_and_no_device(fp8_folders):

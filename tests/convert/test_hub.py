@@ -16,6 +16,7 @@ from convert import CheckpointError, convert_checkpoint, open_checkpoint, plan_c
 from minimax_jax import LLM, InputError
 from tests import tiny
 from tests.convert.helpers import INDEX, SHARD, assert_same_bits, edit_json, read_all, rename_shard, stored_tensors
+from tests.support import SMALL_FLAGS
 
 REPO = "someone/model"
 COMMIT = "1" * 40
@@ -197,6 +198,18 @@ def test_an_unreachable_hub_is_not_retried(hub, outage, monkeypatch):
     with pytest.raises(CheckpointError, match=f"no folder {REPO}, the Hugging Face Hub cannot be reached"):
         open_checkpoint(REPO)
     assert hub.requests <= 1
+
+
+def test_the_demo_says_that_the_hub_is_unreachable_and_runs_the_small_hybrid(hub, command):
+    hub.outage = 503
+    status, out, err = command("demo", *SMALL_FLAGS)
+    assert (status, out) == (0, "The capital of France is Paris.\n")
+    assert "Hub cannot be reached" in err
+    assert "the package's own hybrid" in err
+
+    before = hub.requests
+    assert command("demo", "--offline", "--prompt", "What is 7+5?", *SMALL_FLAGS)[:2] == (0, "7+5 is 12.\n")
+    assert hub.requests == before
 
 
 @pytest.mark.parametrize("lost", [SHARD, "generation_config.json"])
