@@ -1,5 +1,7 @@
 """Dense attention in plain XLA. No tokens-by-tokens matrix is ever built."""
 
+import functools
+
 import jax
 import jax.numpy as jnp
 from jax import lax
@@ -82,17 +84,26 @@ def causal_attention(
         x = jnp.pad(x, [(0, 0), (0, -length % tile)] + [(0, 0)] * (x.ndim - 2))
         return x.reshape(batch, -1, tile, *x.shape[2:]).swapaxes(0, 1)
 
-    @jax.checkpoint
-    def attend_tile(arguments: tuple[Array, Array, Array, Array | None]) -> Array:
-        first, place, queries, chosen = arguments
-        scores = einsum("bqhgd,bkhd->bhgqk", queries.reshape(batch, tile, kv_heads, -1, dim), k) * dim**-0.5
-        back = first + jnp.arange(tile)[:, None] - index
+    def attend(width: int, first: Array, place: Array, queries: Array, chosen: Array | None) -> Array:
+        """To the `width` keys that end with the tile's own."""
+        start = jnp.clip(first + tile - width, 0, length - width) if width < length else 0
+        keys, values, key_places = (lax.dynamic_slice_in_dim(x, start, width, axis=1) for x in (k, v, places))
+        scores = einsum("bqhgd,bkhd->bhgqk", queries.reshape(batch, tile, kv_heads, -1, dim), keys) * dim**-0.5
+        back = first + jnp.arange(tile)[:, None] - (start + jnp.arange(width))
         visible = (back >= 0) & (back <= place[:, None, None, :, None])
         if chosen is not None:
             wanted = (chosen.swapaxes(1, 2)[..., None] == jnp.arange(-(-length // block_size))).any(axis=-2)
-            visible &= jax.vmap(lambda wanted, places: wanted[..., places // block_size])(wanted, places)[:, :, None]
+            visible &= jax.vmap(lambda row, at: row[..., at // block_size])(wanted, key_places)[:, :, None]
         weights = jax.nn.softmax(jnp.where(visible, scores, MASKED))
-        return einsum("bhgqk,bhkd->bhgqd", weights.astype(v.dtype), v.swapaxes(1, 2))
+        return einsum("bhgqk,bhkd->bhgqd", weights.astype(v.dtype), values.swapaxes(1, 2))
+
+    @jax.checkpoint
+    def attend_tile(arguments: tuple[Array, Array, Array, Array | None]) -> Array:
+        near, far = (jax.checkpoint(functools.partial(attend, width)) for width in (2 * tile, length))
+        if length <= 2 * tile:
+            return attend(length, *arguments)
+        # Short sequences that are packed together look back no further than the tile before.
+        return lax.cond((arguments[1] <= tile + jnp.arange(tile)).all(), near, far, *arguments)
 
     out = lax.map(attend_tile, (index[::tile], *jax.tree.map(in_tiles, (places, q, blocks))))
     return out.transpose(1, 0, 4, 2, 3, 5).reshape(batch, -1, heads, dim)[:, :length]

@@ -91,7 +91,13 @@ class SwiGLU:
 
 
 def mlp(
-    x: Float[Array, "rows hidden"], weights: MLPWeights, activation: SwiGLU, fp8_activations: bool = False
+    x: Float[Array, "rows hidden"],
+    weights: MLPWeights,
+    activation: SwiGLU,
+    fp8_activations: bool = False,
+    shares: Float32[Array, " rows"] | None = None,
 ) -> Float32[Array, "rows hidden"]:
+    """`shares` scale each row before the last product, so their gradient does not need that product's result."""
     neurons = activation(matmul(x, weights.gate, fp8_activations), matmul(x, weights.up, fp8_activations))
+    neurons = neurons if shares is None else shares[:, None] * neurons
     return matmul(neurons if fp8_activations else neurons.astype(x.dtype), weights.down, fp8_activations)

@@ -143,7 +143,7 @@ def _backward(
         return MLPWeights._make(map(without_constants, weights))
 
     def part(x: Array, shares: Array, weights: MLPWeights) -> Array:
-        return shares[:, None] * mlp(x, weights, activation, fp8_activations)
+        return mlp(x, weights, activation, fp8_activations, shares)
 
     def add(totals: tuple[Array, Array, MLPWeights], tile: _Tile) -> tuple[Array, Array, MLPWeights]:
         _, pull_back = jax.vjp(part, tile.x, tile.shares, tile.weights)

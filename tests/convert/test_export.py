@@ -13,7 +13,7 @@ from tests import tiny
 from tests.convert.helpers import INDEX
 from tests.shared import shared
 from tests.support import relative_errors, small_llm
-from tests.training.helpers import write_adapter, write_lines
+from tests.training.helpers import QUICK, write_adapter, write_lines
 
 SAMPLES = ["m1", "text01-hf", "m2-fp8", "m3", "m3-mxfp8", "m3.1-nvfp4"]
 SAMPLES += ["text01-head128", "m2-fp8-head128", "m3-mxfp8-head128"]
@@ -71,7 +71,7 @@ def test_a_tuned_fp8_sample_loads_in_transformers_as_it_is(tmp_path, record_prop
     import transformers
 
     source, data = shared("samples/m2-fp8"), write_lines(tmp_path / "data.jsonl", [{"text": "Once upon a time."}])
-    tuned = finetune(source, data, tmp_path / "tuned", steps=10, dtype="float32", tensor_parallel_size=1).path
+    tuned = finetune(source, data, tmp_path / "tuned", steps=10, learning_rate=0.01, **QUICK).path
     exported, tokens = export_checkpoint(tuned, tmp_path / "exported"), list(b"Once upon a time. " * 3)
     model, report = transformers.AutoModelForCausalLM.from_pretrained(
         exported, dtype=torch.float32, output_loading_info=True
