@@ -2,7 +2,7 @@
 
 import logging
 import numbers
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import jax
@@ -68,6 +68,9 @@ class Capacity:
     max_num_seqs: int
     max_num_batched_tokens: int
 
+    def granted(self, asked: Limits) -> Limits:
+        return replace(asked, enable_prefix_caching=self.prefix_caching)
+
 
 @dataclass(frozen=True, kw_only=True)
 class Footprint:
@@ -131,7 +134,19 @@ def usable_memory(model: MiniMax, utilization: float, pool_fraction: float) -> i
 
 
 def fit(model: MiniMax, limits: Limits, memory: int | None) -> Capacity:
-    """Size the cache of a described model for devices with `memory` bytes each, or refuse."""
+    """Size the cache of a described model for devices with `memory` bytes each, or refuse.
+
+    Snapshots that nobody asked for give way, if the rest fits only without them.
+    """
+    try:
+        return _fit(model, limits, memory)
+    except DoesNotFit:
+        if limits.max_num_snapshots or not _snapshots(model, limits):
+            raise
+    return _fit(model, replace(limits, enable_prefix_caching=False), memory)
+
+
+def _fit(model: MiniMax, limits: Limits, memory: int | None) -> Capacity:
     claimed, slots = model.config.max_positions, limits.max_num_seqs
     if claimed and limits.max_model_len and limits.max_model_len > claimed:
         raise InputError(f"max_model_len is {limits.max_model_len}, but the model's context ends at {claimed} tokens.")
@@ -175,7 +190,9 @@ def fit(model: MiniMax, limits: Limits, memory: int | None) -> Capacity:
 
 
 def log_capacity(model: MiniMax, limits: Limits, capacity: Capacity, pool_fraction: float) -> None:
-    needs, utilization = footprint(model, limits), limits.gpu_memory_utilization
+    needs, utilization = footprint(model, capacity.granted(limits)), limits.gpu_memory_utilization
+    if limits.enable_prefix_caching and not capacity.prefix_caching:
+        logger.warning("Prefix caching is off, because its snapshots do not fit. Try a low max_num_snapshots.")
     if pool_fraction < utilization and model.mesh.devices.flat[0].platform != "cpu":
         logger.warning(
             "JAX's pool holds only %g of each GPU, less than gpu_memory_utilization=%g. Create the LLM before any "

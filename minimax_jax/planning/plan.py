@@ -57,7 +57,8 @@ class Plan:
 
 
 def make_plan(deployment: Deployment) -> Plan:
-    model, limits, capacity = deployment.model, deployment.limits, deployment.capacity
+    model, capacity = deployment.model, deployment.capacity
+    limits = capacity.granted(deployment.limits) if capacity else deployment.limits
     needs, shapes = footprint(model, limits), weight_shapes(model.config, with_head=model.lm_head is not None)
     pages, longest = (capacity.pages, capacity.max_model_len) if capacity else (0, 0)
     shared_out = min(pages // limits.max_num_seqs * PAGE_SIZE, longest)

@@ -3,7 +3,7 @@ from types import SimpleNamespace
 import pytest
 
 from minimax_jax import LLM, InputError, runtime
-from minimax_jax.engine.sizing import Limits, fit, usable_memory
+from minimax_jax.engine.sizing import Limits, fit, footprint, log_capacity, usable_memory
 from minimax_jax.loading import LoadOptions, open_model
 from tests import tiny
 from tests.support import greedy, run_python, small_llm
@@ -30,6 +30,18 @@ def test_the_cache_takes_what_requests_can_use_and_no_more_than_there_is(checkpo
 def test_a_model_that_does_not_fit_is_refused(checkpoint):
     with pytest.raises(InputError, match=r"does not fit.*for weights.*Use more devices"):
         capacity(checkpoint("hybrid"), GIB // 2)
+
+
+def test_default_snapshots_give_way_with_a_warning_and_those_asked_for_do_not(checkpoint, caplog):
+    model, asked = open_model(checkpoint("hybrid"), LoadOptions(tensor_parallel_size=1))[1], Limits(max_model_len=128)
+    needs = footprint(model, asked)
+    assert fit(model, asked, needs.fixed + needs.page).snapshots == 32
+    tight = fit(model, asked, needs.fixed)
+    assert (tight.snapshots, tight.prefix_caching) == (0, False)
+    log_capacity(model, asked, tight, 1)
+    assert "Prefix caching is off" in caplog.text
+    with pytest.raises(InputError, match="does not fit"):
+        fit(model, Limits(max_model_len=128, max_num_snapshots=32), needs.fixed)
 
 
 def test_a_model_with_no_softmax_layer_needs_no_pages(tmp_path):
