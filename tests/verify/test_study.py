@@ -1,8 +1,10 @@
-"""The precision study's shortcut through transformers, and its headline figure."""
+"""The precision study's shortcut through transformers, and its headline figures."""
 
 import numpy as np
 import pytest
 
+from benchmarks.precision import faults
+from minimax_jax.cli.demo import SMALL_HYBRID
 from tests.support import relative_errors
 
 pytestmark = pytest.mark.live
@@ -38,3 +40,12 @@ def test_the_hidden_state_after_3000_tokens_beats_the_fix_proposed_for_transform
     tokens = runs.random_tokens(3000)
     errors = relative_errors(runs.decode(folder, tokens).hidden, runs.exact(folder, tokens).hidden)
     assert np.median(errors[-100:]) < 0.0039
+
+
+def test_trained_weights_drift_only_if_the_state_is_bfloat16(runs):
+    tokens = runs.chat_tokens(3000)
+    exact, kept = runs.exact(SMALL_HYBRID, tokens).logits, runs.decode(SMALL_HYBRID, tokens).logits
+    with faults.bfloat16_state():
+        broken = runs.decode(SMALL_HYBRID, tokens).logits
+    assert np.median(relative_errors(kept, exact)[-100:]) < 0.02
+    assert np.median(relative_errors(broken, exact)[-100:]) > 0.1
