@@ -99,11 +99,13 @@ def causal_attention(
 
     @jax.checkpoint
     def attend_tile(arguments: tuple[Array, Array, Array, Array | None]) -> Array:
-        near, far = (jax.checkpoint(functools.partial(attend, width)) for width in (2 * tile, length))
         if length <= 2 * tile:
             return attend(length, *arguments)
+        # Without its own checkpoint, the near branch would fill the far one's residuals with zeros.
+        near, far = (jax.checkpoint(functools.partial(attend, width)) for width in (2 * tile, length))
         # Short sequences that are packed together look back no further than the tile before.
-        return lax.cond((arguments[1] <= tile + jnp.arange(tile)).all(), near, far, *arguments)
+        _, place, *_ = arguments
+        return lax.cond((place <= tile + jnp.arange(tile)).all(), near, far, *arguments)
 
     out = lax.map(attend_tile, (index[::tile], *jax.tree.map(in_tiles, (places, q, blocks))))
     return out.transpose(1, 0, 4, 2, 3, 5).reshape(batch, -1, heads, dim)[:, :length]

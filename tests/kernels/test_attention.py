@@ -181,20 +181,24 @@ def test_whole_sequences_longer_than_a_tile():
     np.testing.assert_allclose(jax.jit(xla.causal_attention)(q, k, v), list(map(attention, q, k, v)), atol=1e-5)
 
 
-def test_packed_sequences_have_the_outputs_and_gradients_of_their_own():
+@pytest.mark.parametrize("sparse", [False, True])
+def test_packed_sequences_have_the_outputs_and_gradients_of_their_own(sparse):
     """The third starts exactly one tile before a tile that it reaches, and the fifth a token earlier than that."""
     lengths, random = [100, 28, 200, 55, 200, 70], np.random.RandomState(0)
     q, k, v = (random.randn(1, 653, heads, DIM).astype(np.float32) for heads in (HEADS, KV_HEADS, KV_HEADS))
     positions, edges = np.concatenate(list(map(np.arange, lengths)))[None], np.cumsum(lengths)[:-1]
+    # Each token's own block, and no other.
+    blocks = [np.tile(positions[..., None, None] // 128, (KV_HEADS, 1))] * sparse
 
     def alone(*whole):
-        return jnp.concatenate(list(map(xla.causal_attention, *(jnp.split(x, edges, 1) for x in whole))), 1)
+        parts = (jnp.split(x, edges, 1) for x in (*whole, *blocks))
+        return jnp.concatenate(list(map(xla.causal_attention, *parts)), 1)
 
     def with_gradients(function):
         out, pull_back = jax.vjp(jax.jit(function), q, k, v)
         return out, *pull_back(q)
 
-    found = with_gradients(lambda *whole: xla.causal_attention(*whole, positions=positions))
+    found = with_gradients(lambda *whole: xla.causal_attention(*whole, *blocks, positions=positions))
     for actual, expected in zip(found, with_gradients(alone), strict=True):
         np.testing.assert_allclose(actual, expected, atol=1e-4)
 
