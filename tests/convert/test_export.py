@@ -73,7 +73,7 @@ def test_a_tuned_fp8_sample_loads_in_transformers_as_it_is(tmp_path, record_prop
     from minimax_jax.verify.transformers_model import load_model
 
     source, data = shared("samples/m2-fp8"), write_lines(tmp_path / "data.jsonl", [{"text": "Once upon a time."}])
-    tuned = finetune(source, data, tmp_path / "tuned", steps=10, **QUICK).path
+    tuned = finetune(source, data, tmp_path / "tuned", steps=10, learning_rate=3e-3, **QUICK).path
     exported, tokens = export_checkpoint(tuned, tmp_path / "exported"), list(b"Once upon a time. " * 3)
     model, report = transformers.AutoModelForCausalLM.from_pretrained(
         exported, dtype=torch.float32, output_loading_info=True
@@ -86,7 +86,7 @@ def test_a_tuned_fp8_sample_loads_in_transformers_as_it_is(tmp_path, record_prop
     )
     record_property("from ours: exported, tuned, untuned", (same, rounding, tuning))
     assert same < 1e-5
-    assert rounding < 0.01 < tuning
+    assert rounding < 0.01 < tuning / 10
 
     # Rounding is the whole of that difference: merged in float32, the weights give the adapter's own logits.
     exact = load_model(tuned)
