@@ -10,7 +10,7 @@ import typer
 
 from convert.outline import open_outline
 from minimax_jax.cli.options import SizeFlags, engine_flag, expand_flags
-from minimax_jax.engine.sizing import Limits
+from minimax_jax.engine.sizing import Limits, warn_if_snapshots_gave_way
 from minimax_jax.loading import LoadOptions
 from minimax_jax.planning.compiling import STEPS, check_can_compile, compile_step
 from minimax_jax.planning.deployment import Deployment
@@ -51,6 +51,8 @@ def plan(
         options.for_device(deployment.gpu.device_kind)
     if options.tensor_parallel_size is None:
         deployment = deployment.on_fewest()
+    if deployment.capacity:
+        warn_if_snapshots_gave_way(limits, deployment.capacity)
     result, compiled = make_plan(deployment), []
     if not as_json:
         print(*describe_plan(result), sep="\n", flush=True)

@@ -77,6 +77,7 @@ class Footprint:
     """The bytes that each device needs."""
 
     kv_dtype: jnp.dtype
+    snapshots: int
     weights: int
     states: int
     """Lightning states and the sampler's tables for `max_num_seqs` sequences, and the snapshots."""
@@ -96,9 +97,11 @@ class DoesNotFit(InputError):
 def footprint(model: MiniMax, limits: Limits) -> Footprint:
     device = model.mesh.devices.flat[0] if isinstance(model.mesh, Mesh) else None
     kv_dtype = cache_dtype(limits.kv_cache_dtype, model.dtype, device)
-    states = describe_state(model, kv_dtype, pages=0, slots=limits.max_num_seqs, snapshots=_snapshots(model, limits))
+    snapshots = _snapshots(model, limits)
+    states = describe_state(model, kv_dtype, pages=0, slots=limits.max_num_seqs, snapshots=snapshots)
     return Footprint(
         kv_dtype=kv_dtype,
+        snapshots=snapshots,
         weights=bytes_per_device(model),
         states=bytes_per_device(states),
         activations=_activation_bytes(model, limits),
@@ -182,17 +185,21 @@ def _fit(model: MiniMax, limits: Limits, memory: int | None) -> Capacity:
         kv_dtype=needs.kv_dtype,
         pages=pages,
         prefix_caching=limits.enable_prefix_caching,
-        snapshots=_snapshots(model, limits),
+        snapshots=needs.snapshots,
         max_model_len=min(longest, pages * PAGE_SIZE),
         max_num_seqs=slots,
         max_num_batched_tokens=limits.max_num_batched_tokens,
     )
 
 
-def log_capacity(model: MiniMax, limits: Limits, capacity: Capacity, pool_fraction: float) -> None:
-    needs, utilization = footprint(model, capacity.granted(limits)), limits.gpu_memory_utilization
+def warn_if_snapshots_gave_way(limits: Limits, capacity: Capacity) -> None:
     if limits.enable_prefix_caching and not capacity.prefix_caching:
         logger.warning("Prefix caching is off, because its snapshots do not fit. Try a low max_num_snapshots.")
+
+
+def log_capacity(model: MiniMax, limits: Limits, capacity: Capacity, pool_fraction: float) -> None:
+    needs, utilization = footprint(model, capacity.granted(limits)), limits.gpu_memory_utilization
+    warn_if_snapshots_gave_way(limits, capacity)
     if pool_fraction < utilization and model.mesh.devices.flat[0].platform != "cpu":
         logger.warning(
             "JAX's pool holds only %g of each GPU, less than gpu_memory_utilization=%g. Create the LLM before any "

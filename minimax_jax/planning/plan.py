@@ -38,6 +38,9 @@ class Plan:
     dtype: str
     kv_cache_dtype: str
     fits: bool
+    prefix_caching: bool
+    """False if it was turned off, or if the rest fits only without its snapshots."""
+    snapshots: int
 
     usable_bytes_per_device: int
     weight_bytes_per_device: int
@@ -71,6 +74,8 @@ def make_plan(deployment: Deployment) -> Plan:
         dtype=model.dtype.name,
         kv_cache_dtype=needs.kv_dtype.name,
         fits=capacity is not None,
+        prefix_caching=limits.enable_prefix_caching,
+        snapshots=needs.snapshots,
         usable_bytes_per_device=deployment.memory,
         weight_bytes_per_device=needs.weights,
         state_bytes_per_device=needs.states,

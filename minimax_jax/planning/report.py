@@ -14,7 +14,8 @@ def describe_plan(plan: Plan) -> Iterator[str]:
     yield "\nEach GPU"
     yield _row("Usable", plan.usable_bytes_per_device)
     yield _row("Weights", plan.weight_bytes_per_device)
-    yield _row("States", plan.state_bytes_per_device, f"for {plan.max_num_seqs} sequence(s)")
+    snapshots = f" and {plan.snapshots} snapshot(s)" if plan.snapshots else ""
+    yield _row("States", plan.state_bytes_per_device, f"for {plan.max_num_seqs} sequence(s){snapshots}")
     yield _row("Activations", plan.activation_bytes_per_device, "set aside")
     yield _row("KV cache", plan.kv_bytes_per_device, f"{plan.kv_tokens:,} tokens at {plan.kv_bytes_per_token:,} bytes")
     if not plan.fits:

@@ -66,6 +66,20 @@ def test_an_engine_holds_what_was_planned(command, checkpoint, name, devices):
     assert found["kv_bytes_per_device"] + found["state_bytes_per_device"] == held(runner.state)
 
 
+def test_snapshots_are_counted_and_a_plan_without_them_says_so(plan):
+    flags = "--tensor-parallel-size", 16
+    assert "for 64 sequence(s) and 32 snapshot(s)" in plan(M1, *flags)[1]
+    _, out, errors = plan(M1, *flags, "--json")
+    roomy = json.loads(out)
+    assert (roomy["prefix_caching"], roomy["snapshots"]) == (True, 32)
+    assert "Prefix caching is off" not in errors
+
+    _, out, errors = plan(M1, *flags, "--json", "--max-model-len", roomy["kv_tokens"] + 1)
+    tight = json.loads(out)
+    assert (tight["fits"], tight["prefix_caching"], tight["snapshots"]) == (True, False, 0)
+    assert "Prefix caching is off" in errors
+
+
 def test_what_does_not_fit_is_told_what_would(plan):
     code, out, _ = plan(M1, "--tensor-parallel-size", 8)
     assert code == 0
