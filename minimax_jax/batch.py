@@ -5,7 +5,7 @@ from typing import Self
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Float32, Int, Shaped
+from jaxtyping import Array, Bool, Float32, Int, Shaped
 
 from pallas_kernels.attention import PAGE_SIZE
 from pallas_kernels.attention.packing import PerRow, locate_tokens
@@ -26,6 +26,8 @@ class Batch:
     """Each token's place in its sequence, or -1 for padding."""
     pages: Int[Array, " tokens"]
     """The page that takes each token's key and value, or -1 for padding."""
+    wanted: Bool[Array, " tokens"]
+    """Whether each token needs an output. The others, unless they are padding, only extend the cache."""
 
     starts: Int[Array, " rows"]
     lengths: Int[Array, " rows"]
@@ -36,6 +38,8 @@ class Batch:
     """The pool row that each lightning state comes from, or -1 for zeros."""
     final_index: Int[Array, " rows"]
     """The pool row that each lightning state goes to, or -1 for none."""
+    skipped: Int[Array, " rows"]
+    """The number of tokens at the start of each row that are not wanted."""
 
     decode: bool = field(metadata={"static": True})
     """Whether token r is row r's only token."""
@@ -65,6 +69,7 @@ class Batch:
             tokens=jnp.where(live, tokens, 0),
             positions=positions,
             pages=jnp.where(live, page_table[row, positions // PAGE_SIZE], -1),
+            wanted=live,
             starts=starts,
             lengths=lengths,
             context=context,
@@ -72,6 +77,7 @@ class Batch:
             # A new sequence starts from zeros, whatever its slot held.
             initial_index=jnp.where((lengths > 0) & (context > 0), slots, -1),
             final_index=jnp.where(lengths > 0, slots if targets is None else targets, -1),
+            skipped=jnp.zeros_like(lengths),
             decode=decode,
         )
 
@@ -87,12 +93,24 @@ class Batch:
         zeros, starts = jnp.zeros_like(lengths), jnp.cumsum(lengths) - lengths
         return cls.build(tokens, starts, lengths, zeros, zeros[:, None] - 1, zeros - 1, decode=False)
 
+    def ends_only(self, but: Bool[Array, " rows"] | bool = False) -> Self:
+        """The same batch with only each row's last token wanted, `but` for the rows that are marked."""
+        if self.decode:
+            return self
+        narrow = replace(self, skipped=jnp.where(but, 0, jnp.maximum(self.lengths - 1, 0)))
+        return replace(narrow, wanted=locate_tokens(len(self.tokens), *narrow.spans)[1] >= 0)
+
+    def in_full(self) -> Self:
+        """The same batch with every token wanted."""
+        return replace(self, wanted=self.positions >= 0, skipped=jnp.zeros_like(self.skipped))
+
     def unpack(self, x: Shaped[Array, "tokens *rest"]) -> Shaped[Array, "lanes length *rest"]:
         return x.reshape(self.lanes, -1, *x.shape[1:])
 
     @property
     def spans(self) -> tuple[PerRow, PerRow, PerRow]:
-        return self.starts, self.lengths, self.context
+        """The starts, lengths and contexts of the tokens that are wanted."""
+        return self.starts + self.skipped, self.lengths - self.skipped, self.context + self.skipped
 
     @property
     def last(self) -> Int[Array, " rows"]:

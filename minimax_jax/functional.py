@@ -111,7 +111,7 @@ def _extend(model: MiniMax, cache: Cache, tokens: Array, lengths: Array, *, deco
 
     page_table = jnp.arange(rows * pages_for(cache.max_length), dtype=jnp.int32).reshape(rows, -1)
     batch = Batch.build(tokens.ravel(), slots * width, lengths, cache.lengths, page_table, slots, decode=decode)
-    hidden, layers = forward(model, batch, cache.layers)
+    hidden, layers = forward(model, batch.ends_only(), cache.layers)
     logits = model.vocabulary.mask(whole_logits(model, hidden[batch.last]))
     # A row that has lost tokens counts as overfull from now on, so it never gives plausible logits again.
     held = jnp.where(sound, cache.lengths + lengths, cache.max_length + 1)

@@ -47,6 +47,7 @@ def pack(chunks: list[Chunk], bucket: Bucket, table_width: int) -> steps.Inputs:
         ),
         penalized=column([chunk.emits and has_penalty(chunk.sequence.params) for chunk in chunks], bool),
         constrained=column([chunk.constrained for chunk in chunks], bool),
+        scored=column([bool(chunk.sequence.unscored(chunk.end)) for chunk in chunks], bool),
         wants_logprobs=column([any(p.logprobs is not None for p in params)], bool, size=1).reshape(()),
     )
 

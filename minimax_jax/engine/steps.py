@@ -51,6 +51,8 @@ class Inputs(NamedTuple):
     penalized: Bool[Array, " rows"]
     """The rows that have a penalty and whose token will be kept."""
     constrained: Bool[Array, " rows"]
+    scored: Bool[Array, " rows"]
+    """The rows that need the hidden state of every token, and not only of the last."""
     wants_logprobs: Bool[Array, ""]
 
 
@@ -74,7 +76,7 @@ def step(model: MiniMax, state: State, inputs: Inputs, *, decode: bool) -> tuple
     rows = inputs.starts, inputs.lengths, inputs.context, inputs.page_table, inputs.sources
     fed = jnp.where(inputs.tokens == LATEST, state.latest[inputs.slots], inputs.tokens) if decode else inputs.tokens
     batch = Batch.build(fed, *rows, decode=decode, targets=inputs.targets)
-    hidden, caches = forward(model, batch, state.caches)
+    hidden, caches = forward(model, batch.ends_only(but=inputs.scored), state.caches)
     raw = whole_logits(model, hidden[batch.last])
 
     history, slots = state.history, inputs.slots

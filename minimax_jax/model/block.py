@@ -44,7 +44,7 @@ class Block(nnx.Module):
         x, _ = self._mix(x, batch, None, *mixer_args)
         if self.mlp is not None or self.config.num_experts == 1:
             return self._feed(x, batch), None
-        imbalance = self.block_sparse_moe.imbalance(self.post_attention_layernorm(x), batch.positions >= 0)
+        imbalance = self.block_sparse_moe.imbalance(self.post_attention_layernorm(x), batch.wanted)
         return self._feed(x, batch), imbalance
 
     def _mix(
@@ -56,7 +56,7 @@ class Block(nnx.Module):
 
     def _feed(self, x: Hidden, batch: Batch) -> Hidden:
         h = self.post_attention_layernorm(x)
-        update = self.block_sparse_moe(h, batch.positions >= 0) if self.mlp is None else self.mlp(h)
+        update = self.block_sparse_moe(h, batch.wanted) if self.mlp is None else self.mlp(h)
         return self._add(self.config.mlp_residual, x, h, update)
 
     def _add(self, residual: Residual, x: Hidden, h: Hidden, update: Hidden) -> Hidden:

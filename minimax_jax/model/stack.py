@@ -70,7 +70,10 @@ class MiniMax(nnx.Module):
 
 
 def forward(model: MiniMax, batch: Batch, caches: Caches) -> tuple[Hidden, Caches]:
-    """Run the layers and the final norm over a batch, reading and extending the caches if there are any."""
+    """Run the layers and the final norm over a batch, reading and extending the caches if there are any.
+
+    The outputs of tokens that the batch does not want mean nothing.
+    """
     specs = cache_specs(model, caches)
     return model._per_device(run_layers, (REPLICATED, specs), (REPLICATED, specs))(batch, caches)
 
@@ -79,10 +82,12 @@ def run_layers(
     model: MiniMax, batch: Batch, caches: LayerCaches | None, run_block: Callable[..., Any] = _run_block
 ) -> tuple[Hidden, LayerCaches | None]:
     """Inside `shard_map`: one device's part of `forward`. A caller that watches the layers brings its `run_block`."""
-    x, updated = model.embed_tokens.lookup(batch.tokens), []
+    x, updated, in_full = model.embed_tokens.lookup(batch.tokens), [], batch.in_full()
     for index, block in enumerate(model.layers):
         mixer_args = [decay_slopes(model.config, index)] if model.config.mixers[index] == "lightning" else []
-        x, cache = run_block(block, x, batch, caches and caches[index], *mixer_args)
+        # A layer's cache needs the output of the layer before for every token, so only the last can leave any out.
+        view = batch if index == len(model.layers) - 1 else in_full
+        x, cache = run_block(block, x, view, caches and caches[index], *mixer_args)
         updated.append(cache)
     return model.norm(x), caches and tuple(updated)
 

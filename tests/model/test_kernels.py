@@ -45,6 +45,23 @@ def test_samples_prefill_and_decode_with_no_fallback(sample, options, bound, rec
 
 @needs_pallas
 @pytest.mark.interpreted
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("sample", ["text01-head128", "m3-mxfp8-head128"])
+def test_a_last_layer_that_is_cut_short_gives_the_last_logits(sample, record_property):
+    folder = shared(f"samples/{sample}")
+    with np.load(folder / "expected.npz") as values:
+        tokens, expected = values["tokens"], values["logits"]
+    model = minimax_jax.load(folder, dtype="bfloat16", kernels="pallas", tensor_parallel_size=1)
+    with race_free():
+        cache = minimax_jax.init_cache(model, 1, len(tokens))
+        logits = np.asarray(minimax_jax.prefill(model, cache, tokens[None], [len(tokens)])[0][0])
+    known = slice(model.vocabulary.num_tokens)
+    record_property("error", error := float(relative_errors(logits[known], expected[-1, known])))
+    assert error < 0.03
+
+
+@needs_pallas
+@pytest.mark.interpreted
 def test_the_kernels_run_on_a_mesh(checkpoint):
     tokens, expected = tiny.reference("head128")
     llm = small_llm(checkpoint("head128"), dtype="bfloat16", kernels="pallas", tensor_parallel_size=2, max_num_seqs=1)

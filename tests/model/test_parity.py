@@ -2,11 +2,12 @@
 
 import numpy as np
 import pytest
+from scipy.special import log_softmax
 
 import minimax_jax
 from convert import convert_checkpoint
 from tests import numpy_model, tiny
-from tests.support import relative_errors, small_llm
+from tests.support import greedy, relative_errors, small_llm
 
 
 @pytest.mark.parametrize("name", ["hybrid", "dense", "m2", "m2-fp8", "m3"])
@@ -26,6 +27,19 @@ def test_float32_matches_at_every_chunk_size_before_and_after_conversion(checkpo
             logits = llm.logits(tokens, chunk_size)
             assert logits.dtype == np.float32
             np.testing.assert_allclose(logits, expected, atol=1e-4, rtol=0)
+
+
+@pytest.mark.parametrize("name", ["hybrid", "m2-fp8", "m3-mxfp8"])
+def test_prompts_whose_last_layer_is_cut_short_match_beside_one_that_is_scored(checkpoint, name):
+    tokens, expected = tiny.reference(name)
+    expected, lengths = log_softmax(expected, axis=-1), [len(tokens), 1, 30, 2, 65, 129]
+    prompts = [{"prompt_token_ids": tokens[:length].tolist()} for length in lengths]
+    params = [greedy(1, logprobs=5, prompt_logprobs=0 if length == 30 else None) for length in lengths]
+    results = small_llm(checkpoint(name), enable_prefix_caching=False).generate(prompts, params)
+
+    checked = [(result.outputs[0].logprobs[0], length - 1) for result, length in zip(results, lengths, strict=True)]
+    for found, position in [*checked, *zip(results[2].prompt_logprobs[1:], range(29), strict=True)]:
+        assert [entry.logprob for entry in found.values()] == pytest.approx(expected[position, list(found)], abs=1e-4)
 
 
 @pytest.mark.parametrize("name", ["hybrid", "m2-fp8", "m3"])
