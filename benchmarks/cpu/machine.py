@@ -50,11 +50,15 @@ def _attended(config: ModelConfig, mixer: str, context: int) -> int:
 
 
 def prefill_flops(config: ModelConfig, length: int) -> float:
-    """A token's share of a prompt's matrix products, without padding or anything that the causal mask hides."""
-    share = config.experts_per_token / config.num_experts
+    """A token's share of a prompt's matrix products, without padding or anything that the causal mask hides.
+
+    The last layer's routed experts and softmax attention are left out too, since they run for one token only.
+    """
+    share, last = config.experts_per_token / config.num_experts, f"layers.{config.num_layers - 1}."
     layers = {name: spec for name, spec in expected_tensors(config).items() if name.startswith("layers.")}
+    layers = {name: spec for name, spec in layers.items() if not (name.startswith(last) and is_stacked(name))}
     total = 2 * sum(math.prod(spec.shape) * (share if is_stacked(name) else 1) for name, spec in layers.items())
-    for mixer in config.mixers:
+    for mixer in config.mixers if config.mixers[-1] == "lightning" else config.mixers[:-1]:
         keys = np.mean([_attended(config, mixer, context + 1) for context in range(length)])
         total += 4 * config.num_heads * config.head_dim * (config.head_dim if mixer == "lightning" else keys)
         if config.sparse and mixer == "sparse":

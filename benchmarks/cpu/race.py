@@ -18,15 +18,16 @@ from benchmarks.cpu.shapes import Shape
 OURS = "minimax-jax"
 COLUMNS = ("Prefill", "Decode", "Decode, batch 16")
 BATCH, SHORT_PROMPT = 16, 32
-STEPS, BATCH_STEPS, TRIAL_STEPS = 48, 16, 6
+STEPS, BATCH_STEPS = 48, 16
+TRIAL_RUNS, TRIAL_SECONDS, TRIAL_STEPS = 3, 30, 6
+TRIAL_PROMPT = 2048
+"""Settings are chosen on a prompt of at most this length, since the worst would take many minutes at full size."""
 
 
 class Contender(NamedTuple):
     module: str
     needs: tuple[str, ...]
     settings: list[dict[str, Any]]
-    trial_prompt: int
-    """Settings are chosen on a prompt of at most this length, since the worst would take many minutes at full size."""
 
 
 PEERS = {
@@ -34,11 +35,8 @@ PEERS = {
         "with_transformers",
         ("torch",),
         [{"dtype": dtype, "experts": kind} for dtype in ("float32", "bfloat16") for kind in ("grouped_mm", "eager")],
-        trial_prompt=512,
     ),
-    "llama.cpp": Contender(
-        "with_llama_cpp", ("llama_cpp", "gguf"), [{"flash_attention": on} for on in (True, False)], trial_prompt=2048
-    ),
+    "llama.cpp": Contender("with_llama_cpp", ("llama_cpp", "gguf"), [{"flash_attention": on} for on in (True, False)]),
 }
 
 
@@ -88,7 +86,7 @@ def race(shape: Shape, folder: Path, rounds: int) -> Result:
                 missing[name] = f"{absent[0]} is not installed"
                 continue
             try:
-                best = _choose(peer, shape, folder, long[:, : peer.trial_prompt], short, stack)
+                best = _choose(peer, shape, folder, long[:, :TRIAL_PROMPT], short, stack)
             except RuntimeError as error:
                 missing[name] = str(error)
                 continue
@@ -136,11 +134,19 @@ def _choose(
     # Without flash attention, llama.cpp runs M3's sparse layers as dense ones, which is another model.
     for settings in (each for each in peer.settings if each.get("flash_attention", True) or not shape.config.sparse):
         worker = stack.enter_context(Worker(peer.module, shape, folder, **settings))
-        worker("run", short[:1, :8], 2, True)
-        rates = [*worker("run", long, 2 * TRIAL_STEPS, True), worker("run", short, TRIAL_STEPS, True).decode]
+        rates = _trial(worker, long, short)
         progress(f"{shape.family}, trial of {settings}: {[round(rate) for rate in rates]}")
         rivals = {worker, *(old[2] for old in best)}
         best = [(rate, settings, worker) if rate > old[0] else old for rate, old in zip(rates, best, strict=True)]
         for loser in rivals - {None, *(each[2] for each in best)}:
             loser.close()
     return [each[1:] for each in best]
+
+
+def _trial(worker: Worker, long: Prompts, short: Prompts) -> list[float]:
+    """Each column's best of a few runs, since noise can halve any one of them. A slow setting gets fewer."""
+    worker("run", short[:1, :8], 2, True)
+    deadline, runs = time.monotonic() + TRIAL_SECONDS, []
+    while len(runs) < TRIAL_RUNS and time.monotonic() < deadline:
+        runs.append([*worker("run", long, 2 * TRIAL_STEPS, True), worker("run", short, TRIAL_STEPS, True).decode])
+    return [max(column) for column in zip(*runs, strict=True)]
