@@ -19,10 +19,17 @@ def test_the_shapes_have_their_stated_sizes(name, millions):
 
 def test_the_work_of_m2_is_what_its_sizes_give():
     config, attention, experts = SHAPES["m2"].config, 768 * 128 * (2 * 12 + 2 * 2), 8 * 3 * 768 * 384
-    flops = 8 * (2 * (attention + experts) + 4 * 12 * 128 * 1024)
+    flops = 8 * 2 * attention + 7 * (2 * experts + 4 * 12 * 128 * 1024)
     assert machine.prefill_flops(config, 2048) == pytest.approx(flops, rel=0.01)
     read = 2 * (8 * (attention + experts + 2 * 2 * 128 * 2048) + 32000 * 768)
     assert machine.decode_bytes(config, 2048, 1) == pytest.approx(read, rel=0.01)
+
+
+def test_stolen_time_is_a_share_of_the_time_that_was_wanted(tmp_path):
+    (stat := tmp_path / "stat").write_text("cpu  100 0 20 5000 7 0 0 10 0 0\ncpu0 1 1 1 1 1 1 1 1 0 0\n")
+    before = machine.read_ticks(stat)
+    stat.write_text("cpu  150 2 25 9000 90 1 2 30 0 0\n")
+    assert machine.read_ticks(stat).stolen_since(before) == 0.25
 
 
 def test_a_ratio_is_our_median_over_the_peers():

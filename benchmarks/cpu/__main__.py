@@ -28,7 +28,7 @@ def main() -> None:
     if options.rounds < 1:
         parser.error("--rounds must be at least 1")
 
-    results, shares, limits = [], {}, []
+    results, shares, limits, ticks = [], {}, [], machine.read_ticks()
     with tempfile.TemporaryDirectory(prefix="minimax-jax-bench-") as work:
         for shape in (SHAPES[name].shrunk() if options.tiny else SHAPES[name] for name in options.shapes):
             folder = write_checkpoint(shape, Path(work, shape.family, "weights"))
@@ -40,6 +40,7 @@ def main() -> None:
 
         best = machine.Limits(*map(max, zip(*limits, strict=True)))
         print(f"{machine.describe()}: {best.bytes_per_second / 1e9:.1f} GB/s, {best.flops / 1e9:.0f} GFLOP/s")
+        print(f"Its host took {machine.read_ticks().stolen_since(ticks):.0%} of the CPU time for other work.")
         print(f"{_versions()}{'. Tiny models: these times mean nothing' if options.tiny else ''}\n")
         print(report.speeds(results), report.settings(results), report.own_figures(results, best), sep="\n")
         if shares:

@@ -22,6 +22,22 @@ class Limits(NamedTuple):
     flops: float
 
 
+class Ticks(NamedTuple):
+    """CPU time since boot: what ran, and what was ready to run while a virtual machine's host ran something else."""
+
+    busy: int
+    stolen: int
+
+    def stolen_since(self, earlier: "Ticks") -> float:
+        busy, stolen = self.busy - earlier.busy, self.stolen - earlier.stolen
+        return stolen / max(busy + stolen, 1)
+
+
+def read_ticks(stat: Path = Path("/proc/stat")) -> Ticks:
+    user, nice, system, _idle, _waiting, interrupts, soft_interrupts, stolen = map(int, stat.read_text().split()[1:9])
+    return Ticks(user + nice + system + interrupts + soft_interrupts, stolen)
+
+
 def describe() -> str:
     name, *_ = re.findall(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text()) or ["an unnamed CPU"]
     return f"{len(os.sched_getaffinity(0))} cores of {name}"
