@@ -20,10 +20,11 @@ os.environ.setdefault("XLA_FLAGS", "--xla_backend_optimization_level=0")
 
 
 def pytest_configure(config):
-    """One compilation cache for the run, which workers and subprocesses inherit."""
+    """One compilation cache for the run, which workers and subprocesses inherit, unless one is named to outlive it."""
     if not hasattr(config, "workerinput"):
-        folder = tempfile.mkdtemp(prefix="minimax-jax-tests-")
-        config.add_cleanup(lambda: shutil.rmtree(folder, ignore_errors=True))
+        if not (folder := os.environ.get("MINIMAX_JAX_TEST_CACHE")):
+            folder = tempfile.mkdtemp(prefix="minimax-jax-tests-")
+            config.add_cleanup(lambda: shutil.rmtree(folder, ignore_errors=True))
         os.environ["JAX_COMPILATION_CACHE_DIR"] = folder
         os.environ["JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS"] = "0.2"
 

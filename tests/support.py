@@ -7,12 +7,19 @@ import sys
 
 import jax
 import numpy as np
+import pytest
 
 from minimax_jax import LLM, SamplingParams
 
 SMALL = {"dtype": "float32", "tensor_parallel_size": 1, "max_model_len": 512, "max_num_seqs": 4}
 SMALL |= {"max_num_batched_tokens": 64}
 SMALL_FLAGS = [word for name, value in SMALL.items() for word in (f"--{name.replace('_', '-')}", str(value))]
+
+
+def exhaustive(*cases):
+    """Cases for `parametrize` that only `.ci/run --all` runs. A tuple gives several arguments."""
+    cases = [case if isinstance(case, tuple) else (case,) for case in cases]
+    return [pytest.param(*case, marks=pytest.mark.exhaustive) for case in cases]
 
 
 def small_llm(folder, **options):

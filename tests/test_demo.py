@@ -11,7 +11,7 @@ from scipy.special import log_softmax
 from minimax_jax import SamplingParams
 from minimax_jax.cli.demo import SOURCE
 from tests.server.conftest import client_of, running
-from tests.support import run_python, small_llm
+from tests.support import exhaustive, run_python, small_llm
 
 pytestmark = [pytest.mark.hub, pytest.mark.xdist_group("demo")]
 
@@ -30,22 +30,23 @@ def test_it_answers_and_says_what_it_is(demo):
 
 
 @pytest.mark.live
-def test_its_float32_tokens_on_three_devices_are_the_original_models(demo):
+@pytest.mark.parametrize("question", ["What is the capital of France?", *exhaustive("Explain why the sky is blue.")])
+def test_its_float32_tokens_on_three_devices_are_the_original_models(demo, question):
     import torch
     import transformers
 
     original = transformers.AutoModelForCausalLM.from_pretrained(SOURCE, dtype=torch.float32)
     tokenizer = transformers.AutoTokenizer.from_pretrained(SOURCE)
     llm = small_llm(demo[0] / "orbax", tensor_parallel_size=3, max_num_seqs=1)
-    for question in ("What is the capital of France?", "Explain why the sky is blue."):
-        messages = [{"role": "user", "content": question}]
-        prompt = tokenizer.apply_chat_template(messages, add_generation_prompt=True, return_tensors="pt")
-        expected = original.generate(**prompt, max_new_tokens=40, do_sample=False)[0].tolist()
-        (result,) = llm.chat(messages, SamplingParams(temperature=0, max_tokens=40))
-        assert result.prompt_token_ids + result.outputs[0].token_ids == expected
+    messages = [{"role": "user", "content": question}]
+    prompt = tokenizer.apply_chat_template(messages, add_generation_prompt=True, return_tensors="pt")
+    expected = original.generate(**prompt, max_new_tokens=40, do_sample=False)[0].tolist()
+    (result,) = llm.chat(messages, SamplingParams(temperature=0, max_tokens=40))
+    assert result.prompt_token_ids + result.outputs[0].token_ids == expected
 
 
-def test_a_hundred_sampled_replies_meet_a_json_schema(demo, monkeypatch):
+@pytest.mark.parametrize("replies", [10, *exhaustive(100)])
+def test_sampled_replies_meet_a_json_schema(demo, monkeypatch, replies):
     monkeypatch.delenv("XLA_FLAGS")
     properties = {
         "city": {"type": "string", "minLength": 2, "maxLength": 20},
@@ -59,12 +60,12 @@ def test_a_hundred_sampled_replies_meet_a_json_schema(demo, monkeypatch):
     }
     flags = ["--max-num-seqs", 16, "--max-num-batched-tokens", 32, "--dtype", "bfloat16"]
     with running(demo[0] / "orbax", *flags) as server, client_of(server.wait_until_ready()) as client:
-        reply = client.chat.completions.create(model="tiny", n=100, seed=0, temperature=1, timeout=900, **request)
+        reply = client.chat.completions.create(model="tiny", n=replies, seed=0, temperature=1, timeout=900, **request)
     texts = [choice.message.content for choice in reply.choices]
     for text in texts:
         jsonschema.validate(json.loads(text), schema)
-    assert len(texts) == 100
-    assert len(set(texts)) > 20
+    assert len(texts) == replies
+    assert len(set(texts)) > replies / 5
 
 
 def test_an_e4m3_cache_barely_changes_its_predictions_on_real_text(demo, record_property):

@@ -4,12 +4,12 @@ import numpy as np
 import pytest
 
 from tests import tiny
-from tests.support import greedy, small_llm
+from tests.support import exhaustive, greedy, small_llm
 
 pytestmark = pytest.mark.live
 
 
-@pytest.mark.parametrize("name", ["hybrid", "hybrid-hf", "dense", "m2", "m2-fp8", "m3-mxfp8", "m3-nvfp4"])
+@pytest.mark.parametrize("name", ["hybrid", "hybrid-hf", "m2-fp8", "m3-mxfp8", *exhaustive("dense", "m2", "m3-nvfp4")])
 def test_logits_and_greedy_tokens_match(tmp_path, name):
     from minimax_jax.verify import transformers_model
 

@@ -18,19 +18,14 @@ from minimax_jax.verify.subject import Subject
 from minimax_jax.verify.trace import Feeder, run_whole
 from tests import tiny
 from tests.shared import shared
-from tests.support import relative_errors, run_python, small_llm
+from tests.support import exhaustive, relative_errors, run_python, small_llm
 from tests.verify.helpers import findings, row, settings, verify
 
 SAMPLES = [
     "m1",
-    "text01-hf",
-    "text01-head128",
     "m2-fp8",
-    "m2-fp8-head128",
-    "m3",
     "m3-mxfp8",
-    "m3-mxfp8-head128",
-    "m3.1-nvfp4",
+    *exhaustive("text01-hf", "text01-head128", "m2-fp8-head128", "m3", "m3-mxfp8-head128", "m3.1-nvfp4"),
 ]
 
 
@@ -116,9 +111,9 @@ def test_other_settings_pass(checkpoint, name, options, record_property):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("kv_cache_dtype", [pytest.param("auto", marks=pytest.mark.exhaustive), "fp8_e4m3fn"])
+@pytest.mark.parametrize("kv_cache_dtype", ["fp8_e4m3fn", *exhaustive("auto")])
 @pytest.mark.parametrize("name", SAMPLES)
-def test_every_sample_passes(name, kv_cache_dtype, record_property):
+def test_the_samples_pass(name, kv_cache_dtype, record_property):
     report = verify(shared(f"samples/{name}"), tokens=None, kv_cache_dtype=kv_cache_dtype)
     record_property("findings", findings(report))
     assert not report.failures, findings(report)
@@ -162,7 +157,7 @@ def demo_model(tmp_path_factory):
 
 @pytest.mark.hub
 @pytest.mark.xdist_group("verify-demo")
-@pytest.mark.parametrize("kv_cache_dtype", [pytest.param("auto", marks=pytest.mark.exhaustive), "fp8_e4m3fn"])
+@pytest.mark.parametrize("kv_cache_dtype", ["fp8_e4m3fn", *exhaustive("auto")])
 def test_the_demo_model_passes(demo_model, kv_cache_dtype, record_property):
     flags = "--dtype", "bfloat16", "--kv-cache-dtype", kv_cache_dtype, "--tokens", 256, "--json"
     run = run_python("-m", "minimax_jax", "verify", demo_model, *flags, XLA_FLAGS=None, JAX_NUM_CPU_DEVICES="1")
