@@ -10,6 +10,8 @@ import pytest
 import minimax_jax
 from convert import CheckpointError, check_checkpoint, convert_checkpoint, open_checkpoint
 from minimax_jax import InputError, finetune
+from minimax_jax.cli import training
+from minimax_jax.training.run import TrainingStep
 from tests import numpy_model, tiny
 from tests.convert.helpers import assert_same_bits, read_all
 from tests.support import SMALL_FLAGS, run_python, small_llm
@@ -40,7 +42,20 @@ def weights(folder):
     return read_all(open_checkpoint(folder))
 
 
-def test_the_command_teaches_an_fp8_model_and_other_commands_take_the_result(checkpoint, facts, tmp_path, command):
+def test_a_progress_line_gives_the_means_since_the_last(monkeypatch):
+    lines, show = [], training.ProgressLines()
+    monkeypatch.setattr(training, "_SECONDS_BETWEEN_LINES", 1e9)
+    monkeypatch.setattr(training.logger, "info", lambda text, *values: lines.append(text % values))
+    for step, (loss, speed) in enumerate([(9, 1), (3, 20), (1, 60)], 1):
+        show(TrainingStep(step=step, steps=3, loss=loss, gradient_norm=1, tokens_per_second=speed, held_out_loss=None))
+    assert lines == ["Step 1 of 3: loss 9.0000, 1 tokens/s", "Step 3 of 3: loss 2.0000, 30 tokens/s"]
+
+
+def test_the_command_teaches_an_fp8_model_and_other_commands_take_the_result(
+    checkpoint, facts, tmp_path, command, monkeypatch
+):
+    # Otherwise the machine's speed decides how many steps the last line averages.
+    monkeypatch.setattr(training, "_SECONDS_BETWEEN_LINES", -1)
     tuned, flags = tmp_path / "tuned", ["--steps", 40, "--learning-rate", 3e-3, "--lora-rank", 4]
     status, out, err = command(
         "finetune", checkpoint("m2-fp8"), "--data", facts, "--output", tuned, *flags, "--tensor-parallel-size", 2
