@@ -68,6 +68,7 @@ def test_sampled_replies_meet_a_json_schema(demo, monkeypatch, replies):
     assert len(set(texts)) > replies / 5
 
 
+@pytest.mark.exhaustive
 def test_an_e4m3_cache_barely_changes_its_predictions_on_real_text(demo, record_property):
     """The text is the Python manual's, which comes with the interpreter."""
     exact, narrow = (

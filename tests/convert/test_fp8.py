@@ -14,6 +14,7 @@ from minimax_jax import LLM, SamplingParams
 from tests import tiny
 from tests.convert.helpers import assert_same_bits, read_all, stacked, stored_tensors
 from tests.shared import shared
+from tests.support import exhaustive
 
 FP8 = ml_dtypes.float8_e4m3fn
 Q = "layers.0.self_attn.q_proj.weight"
@@ -95,7 +96,7 @@ def test_what_cannot_be_quantised_is_refused_before_writing(fp8_folders, tmp_pat
     assert not list(tmp_path.iterdir())
 
 
-@pytest.mark.parametrize("name", ["hybrid", *(pytest.param(name, marks=pytest.mark.slow) for name in ("m2", "m3"))])
+@pytest.mark.parametrize("name", ["hybrid", *exhaustive("m2", "m3")])
 def test_the_result_generates_as_its_dequantised_weights_do(tmp_path, name):
     arrays = quantise(tmp_path, name, num_hidden_layers=2)
 

@@ -13,7 +13,7 @@ import pytest
 from convert import convert_checkpoint
 from minimax_jax import LLM, InputError, SamplingParams
 from tests.hosts.worker import use
-from tests.support import small_llm
+from tests.support import exhaustive, small_llm
 
 PATIENCE = 300
 
@@ -55,7 +55,7 @@ def finish(process):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("name", "orbax"), [("hybrid", False), ("m2-fp8", True), ("m3", False)])
+@pytest.mark.parametrize(("name", "orbax"), [("m2-fp8", True), *exhaustive(("hybrid", False), ("m3", False))])
 def test_two_processes_generate_what_one_device_does(checkpoint, start, coordinator, tmp_path, name, orbax):
     folder = convert_checkpoint(checkpoint(name), tmp_path / "orbax") if orbax else checkpoint(name)
     place = {"coordinator": coordinator, "num_processes": 2}

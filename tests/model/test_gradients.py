@@ -7,6 +7,7 @@ from flax import nnx
 import minimax_jax
 from minimax_jax.model.weights import named_weights
 from tests import numpy_model
+from tests.support import exhaustive
 
 TOKENS = np.random.RandomState(0).randint(0, 256, 44)  # Past the tiny M3's budget of 32.
 PROBE = np.random.RandomState(1).randn(44, 288)
@@ -40,7 +41,7 @@ def assert_match_finite_differences(folder, gradients):
         assert abs(error) <= 2e-4 * np.linalg.norm(gradient), name
 
 
-@pytest.mark.parametrize(("name", "devices"), [("hybrid", 1), ("hybrid", 4), ("m2", 4), ("m3", 4)])
+@pytest.mark.parametrize(("name", "devices"), [("hybrid", 4), ("m2", 4), ("m3", 4), *exhaustive(("hybrid", 1))])
 def test_jax_grad_matches_finite_differences_for_every_weight(checkpoint, name, devices):
     """On four devices each KV head is on two of them, and its gradient must be the sum of both."""
     model = minimax_jax.load(checkpoint(name), dtype="float32", tensor_parallel_size=devices)

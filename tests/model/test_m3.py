@@ -22,7 +22,7 @@ from minimax_jax.tokenizer import Tokenizer
 from pallas_kernels.attention.pages import number_format
 from tests import numpy_model, tiny
 from tests.shared import shared
-from tests.support import compilations, greedy, random_prompts, relative_errors, small_llm, token_ids
+from tests.support import compilations, exhaustive, greedy, random_prompts, relative_errors, small_llm, token_ids
 
 
 def test_forced_blocks_follow_the_equations_and_sparse_is_not_dense(tmp_path):
@@ -39,7 +39,7 @@ def test_forced_blocks_follow_the_equations_and_sparse_is_not_dense(tmp_path):
     assert np.median(from_dense[32:]) > 0.05
 
 
-@pytest.mark.parametrize("kv_cache_dtype", ["auto", "fp8"])
+@pytest.mark.parametrize("kv_cache_dtype", ["fp8", *exhaustive("auto")])
 def test_long_requests_survive_preemption_forks_and_stale_pages(checkpoint, kv_cache_dtype):
     """Index keys and scales must go wherever their KV pages go."""
     options = {"kv_cache_dtype": kv_cache_dtype, "tensor_parallel_size": 2, "max_num_batched_tokens": 32}

@@ -7,7 +7,7 @@ from scipy.special import log_softmax
 import minimax_jax
 from convert import convert_checkpoint
 from tests import numpy_model, tiny
-from tests.support import greedy, relative_errors, small_llm
+from tests.support import exhaustive, greedy, relative_errors, small_llm
 
 
 @pytest.mark.parametrize("name", ["hybrid", "dense", "m2", "m2-fp8", "m3"])
@@ -18,7 +18,7 @@ def test_the_float64_reference_agrees_with_transformers(checkpoint, name):
     )
 
 
-@pytest.mark.parametrize("name", ["hybrid", "hybrid-hf", "dense", "m2", "m2-fp8", "m3-mxfp8", "m3-nvfp4"])
+@pytest.mark.parametrize("name", ["hybrid", "hybrid-hf", "dense", "m2-fp8", "m3-mxfp8", "m3-nvfp4", *exhaustive("m2")])
 def test_float32_matches_at_every_chunk_size_before_and_after_conversion(checkpoint, name, tmp_path):
     tokens, expected = tiny.reference(name)
     for folder in (checkpoint(name), convert_checkpoint(checkpoint(name), tmp_path / "orbax")):
@@ -53,7 +53,7 @@ def test_calling_the_model_matches_for_each_row(checkpoint, name):
     ("name", "dtype", "kv_cache_dtype", "bound"),
     [
         ("hybrid", "float16", "auto", 0.003),
-        ("m2-fp8", "float16", "auto", 0.003),
+        *exhaustive(("m2-fp8", "float16", "auto", 0.003)),
         ("hybrid", "bfloat16", "float32", 0.02),
         ("m2-fp8", "bfloat16", "auto", 0.02),
         ("m2", "float32", "bfloat16", 0.01),

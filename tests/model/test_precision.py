@@ -14,10 +14,10 @@ from minimax_jax.model.lightning import decay_slopes
 from minimax_jax.model.weights import named_weights
 from tests import numpy_model, tiny
 from tests.shared import shared
-from tests.support import greedy, relative_errors, small_llm
+from tests.support import exhaustive, greedy, relative_errors, small_llm
 
 
-@pytest.mark.parametrize("source", ["tiny", "text01-hf"])
+@pytest.mark.parametrize("source", ["tiny", *exhaustive("text01-hf")])
 def test_bfloat16_decoding_does_not_drift(checkpoint, source, record_property):
     folder = checkpoint("hybrid") if source == "tiny" else shared(f"samples/{source}")
     tokens = np.random.RandomState(0).randint(0, 256, 3000)

@@ -5,7 +5,7 @@ import pytest
 
 from convert import convert_checkpoint
 from tests.shared import shared
-from tests.support import small_llm
+from tests.support import exhaustive, small_llm
 
 HEADS = {"m1": 8, "text01-hf": 8, "m2-fp8": 4, "m3": 8, "m3-mxfp8": 8, "m3.1-nvfp4": 8, "m3-mxfp8-head128": 4}
 USUAL = {"m1": 8, "text01-hf": 1, "m2-fp8": 4, "m3": 1, "m3-mxfp8": 2, "m3.1-nvfp4": 1, "m3-mxfp8-head128": 1}
@@ -18,16 +18,14 @@ MESHES = [
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize("converted", [False, *exhaustive(True)])
 @pytest.mark.parametrize(("name", "devices"), [*MESHES, ("text01-head128", 2), ("m2-fp8-head128", 2)])
-def test_float32_logits_directly_and_after_conversion(name, devices, tmp_path, record_property):
+def test_float32_logits_directly_and_after_conversion(name, devices, converted, tmp_path, record_property):
     folder = shared(f"samples/{name}")
     with np.load(folder / "expected.npz") as values:
         tokens, expected = values["tokens"], values["logits"]
-    errors = []
-    for source in (folder, convert_checkpoint(folder, tmp_path / "orbax")):
-        llm = small_llm(
-            source, tensor_parallel_size=devices, max_model_len=len(tokens), max_num_batched_tokens=len(tokens)
-        )
-        errors += [np.abs(llm.logits(tokens, chunk_size) - expected).max() for chunk_size in (None, 37, 1)]
+    source = convert_checkpoint(folder, tmp_path / "orbax") if converted else folder
+    llm = small_llm(source, tensor_parallel_size=devices, max_model_len=len(tokens), max_num_batched_tokens=len(tokens))
+    errors = [np.abs(llm.logits(tokens, chunk_size) - expected).max() for chunk_size in (None, 37, 1)]
     record_property("largest error", float(np.max(errors)))
     assert np.max(errors) < 1e-4

@@ -10,22 +10,21 @@ from minimax_jax import InputError
 from minimax_jax.model.weights import named_weights
 from minimax_jax.sharding import make_mesh, ways
 from tests import numpy_model, tiny
-from tests.support import small_llm
+from tests.support import exhaustive, small_llm
 
 
 @pytest.mark.parametrize(
     ("name", "devices", "expert_ways"),
     [
-        ("hybrid", 4, 4),
         ("hybrid", 8, 2),
-        ("dense", 4, 1),
+        *exhaustive(("hybrid", 4, 4), ("dense", 4, 1)),
         ("m2", 8, 8),
         # These cut the width of 384, and the heads, inside FP8 blocks that all have different scales.
-        ("m2-fp8", 2, 1),
         ("m2-fp8", 8, 4),
+        *exhaustive(("m2-fp8", 2, 1)),
         # A shared expert, an indexer with fewer heads than devices, and cut MXFP8 and NVFP4 blocks.
-        ("m3", 4, 4),
         ("m3-nvfp4", 8, 2),
+        *exhaustive(("m3", 4, 4)),
     ],
 )
 def test_every_mesh_gives_the_reference_logits(checkpoint, name, devices, expert_ways):

@@ -95,12 +95,14 @@ def test_a_large_vocabulary_has_only_some_positions_recorded(m2, monkeypatch):
     ("name", "options"),
     [
         ("m2", {"dtype": "float16", "kv_cache_dtype": "fp8_e5m2"}),
-        ("m2", {"dtype": "float16", "kv_cache_dtype": "float32"}),
         ("m2", {"dtype": "float32", "kv_cache_dtype": "fp8_e4m3fnuz"}),
         ("m2", {"load_format": "dummy"}),
         ("m2-fp8", {"fp8_activations": True}),
-        ("hybrid", {"dtype": "float16"}),
-        ("m3", {"tensor_parallel_size": 4}),
+        *exhaustive(
+            ("m2", {"dtype": "float16", "kv_cache_dtype": "float32"}),
+            ("hybrid", {"dtype": "float16"}),
+            ("m3", {"tensor_parallel_size": 4}),
+        ),
     ],
     ids=str,
 )

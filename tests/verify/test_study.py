@@ -36,6 +36,7 @@ def test_feeding_transformers_in_strides_is_decoding(runs, folder, record_proper
     assert strided == pytest.approx(single, rel=0.05)
 
 
+@pytest.mark.exhaustive
 def test_the_hidden_state_after_3000_tokens_beats_the_fix_proposed_for_transformers(runs, folder):
     tokens = runs.random_tokens(3000)
     errors = relative_errors(runs.decode(folder, tokens).hidden, runs.exact(folder, tokens).hidden)
