@@ -7,7 +7,7 @@ import minimax_jax
 from tests import tiny
 from tests.interpreter import needs_pallas, race_free
 from tests.shared import shared
-from tests.support import relative_errors, small_llm
+from tests.support import exhaustive, relative_errors, small_llm
 
 DECODED = 3
 """The last tokens of a sample, which have the longest context and, in M3, a real choice of blocks."""
@@ -19,8 +19,7 @@ DECODED = 3
     ("sample", "options", "bound"),
     [
         ("text01-head128", {}, 0.03),
-        pytest.param("m2-fp8-head128", {}, 0.03, marks=pytest.mark.exhaustive),
-        pytest.param("m3-mxfp8-head128", {}, 0.03, marks=pytest.mark.exhaustive),
+        *exhaustive(("m2-fp8-head128", {}, 0.03), ("m3-mxfp8-head128", {}, 0.03)),
         ("m2-fp8-head128", {"fp8_activations": True}, 0.09),
         ("m3-mxfp8-head128", {"kv_cache_dtype": "fp8"}, 0.04),
     ],
