@@ -45,6 +45,15 @@ def solo(llm, prompts, params):
     return [llm.reset_prefix_cache() or llm.generate(one, each)[0] for one, each in zip(prompts, params, strict=True)]
 
 
+def logits_by_phase(llm, tokens, prefilled):
+    """The logits after each token: the first `prefilled` in one prefill, and the rest decoded one by one."""
+    logits = []
+    sequence = llm._requests.scored(tokens, prefilled, logits)
+    for _ in llm._engine.run([sequence]):
+        sequence.max_chunk = 1
+    return np.stack(logits)
+
+
 def assert_nothing_is_held(allocator):
     for pool in (allocator.pages, allocator.slots, allocator.snapshots):
         assert sorted([*pool.free, *pool.idle]) == list(pool.places)

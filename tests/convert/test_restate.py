@@ -25,8 +25,7 @@ LLAMA = {
 }
 
 
-@pytest.fixture
-def llama(tmp_path):
+def write_llama(folder):
     one_expert = LLAMA | {"head_dim": 8, "attn_type_list": [1, 1], "num_local_experts": 1}
     tensors = {}
     for name, values in tiny.make_tensors(one_expert).items():
@@ -34,12 +33,16 @@ def llama(tmp_path):
             name = name.replace(f"block_sparse_moe.experts.0.{ours}", f"mlp.{theirs}")
         if "block_sparse_moe" not in name:
             tensors[name] = values
-    folder = tmp_path / "llama"
     folder.mkdir()
     (folder / "config.json").write_text(json.dumps(LLAMA))
     safetensors.numpy.save_file(tensors, folder / "model.safetensors")
     tiny.write_tokenizer(folder)
     return folder
+
+
+@pytest.fixture
+def llama(tmp_path):
+    return write_llama(tmp_path / "llama")
 
 
 def mlp(x, gate, up, down):

@@ -7,7 +7,7 @@ import minimax_jax
 from tests import tiny
 from tests.interpreter import needs_pallas, race_free
 from tests.shared import shared
-from tests.support import exhaustive, relative_errors, small_llm
+from tests.support import exhaustive, logits_by_phase, relative_errors, small_llm
 
 DECODED = 3
 """The last tokens of a sample, which have the longest context and, in M3, a real choice of blocks."""
@@ -31,12 +31,8 @@ def test_samples_prefill_and_decode_with_no_fallback(sample, options, bound, rec
         tokens, expected = values["tokens"], values["logits"]
     sizes = {"max_model_len": len(tokens) + 1, "max_num_seqs": 1, "max_num_batched_tokens": len(tokens)}
     llm = small_llm(folder, dtype="bfloat16", kernels="pallas", **sizes, **options)
-    logits = []
-    sequence = llm._requests.scored(tokens, len(tokens) - DECODED, logits)
     with race_free():
-        for _ in llm._engine.run([sequence]):
-            sequence.max_chunk = 1
-    errors = relative_errors(np.stack(logits), expected)
+        errors = relative_errors(logits_by_phase(llm, tokens, len(tokens) - DECODED), expected)
     for path, part in [("prefill", errors[:-DECODED]), ("decode", errors[-DECODED:])]:
         record_property(f"median error, {path}", float(np.median(part)))
         assert np.median(part) < bound
