@@ -74,4 +74,7 @@ class AdaptedWeights:
         places = [self._place]
         if os.path.isabs(self._place):
             places.insert(0, os.path.relpath(self._place, folder.resolve()))
+        elif "@" in self._place:
+            # A Hub id with its commit. The commit can vanish while the weights stay, if the history is squashed.
+            places.append(self._place.partition("@")[0])
         return {"places": places, "fingerprint": fingerprint(self.base)}

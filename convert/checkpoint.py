@@ -62,13 +62,17 @@ class Checkpoint:
 
 
 def open_checkpoint(
-    source: str | os.PathLike[str], *, before_download: Callable[[ModelConfig], object] = lambda config: None
+    source: str | os.PathLike[str],
+    *,
+    revision: str | None = None,
+    before_download: Callable[[ModelConfig], object] = lambda config: None,
 ) -> Checkpoint:
     """Opens an Orbax folder, a Hugging Face folder or a Hub id, checking every tensor's name, shape and dtype.
 
-    For a Hub id, `before_download` is shown the config, and may raise to refuse the model's weights.
+    For a Hub id, `revision` is a branch, a tag or a commit, and `before_download` is shown the config and may raise to
+    refuse the model's weights.
     """
-    folder = locate(source, lambda folder: before_download(check_before_download(folder)))
+    folder = locate(source, lambda folder: before_download(check_before_download(folder)), revision)
     # The manifest comes first, since a newer format may have a config that this version would misjudge.
     manifest = read_manifest(folder) if is_orbax(folder) else None
     config = parse_config(read_raw_config(folder))
@@ -90,10 +94,11 @@ def _open_base(folder: Path, described: Settings) -> tuple[Weights, str]:
         raise described.invalid("places", "must be a list of paths or Hub ids")
     for place in places:
         place = str((folder / place).resolve()) if place.startswith((".", "/")) else place
+        name, _, commit = (place, "", "") if os.path.isabs(place) else place.partition("@")
         try:
             if is_orbax(Path(place)) and "base" in read_manifest(Path(place)):
                 raise CheckpointError(f"{place} is an adapter too.")
-            base = open_checkpoint(place)._weights
+            base = open_checkpoint(name, revision=commit or None)._weights
             if fingerprint(base) == described.get("fingerprint"):
                 return base, place
             cause = f"{place} has other weights than those it was trained on."

@@ -9,9 +9,10 @@ from pathlib import Path
 
 from convert.checkpoint import check_before_download
 from convert.errors import CheckpointError
-from convert.hub import Headers, cache_folder, locate, locate_headers
+from convert.hub import Headers, locate, locate_headers
 from convert.partial import Journal, partial_folder, read_journal, resumable
 from convert.quantisation import as_fp8
+from convert.repository import cache_folder
 from convert.saving import seal
 from convert.skeleton import orbax_files
 from convert.staging import check_destination, resolve_destination, writing_to
@@ -42,18 +43,23 @@ class ConversionPlan:
 
 
 def plan_conversion(
-    source: str | os.PathLike[str], destination: str | os.PathLike[str], *, quantize: Quantize | None = None
+    source: str | os.PathLike[str],
+    destination: str | os.PathLike[str],
+    *,
+    revision: str | None = None,
+    quantize: Quantize | None = None,
 ) -> ConversionPlan:
     """A dry run of `convert_checkpoint`. It makes the same checks, but writes nothing and downloads no weights."""
     destination = resolve_destination(destination)
     with writing_to(destination):
-        return _plan(source, destination, quantize)[0]
+        return _plan(source, revision, destination, quantize)[0]
 
 
 def convert_checkpoint(
     source: str | os.PathLike[str],
     destination: str | os.PathLike[str],
     *,
+    revision: str | None = None,
     quantize: Quantize | None = None,
     progress: Progress | None = None,
 ) -> Path:
@@ -65,9 +71,10 @@ def convert_checkpoint(
     """
     destination = resolve_destination(destination)
     with writing_to(destination):
-        plan, headers, surveyed = _plan(source, destination, quantize)
+        plan, headers, surveyed = _plan(source, revision, destination, quantize)
         if plan.download_bytes:
-            plan, headers, surveyed = _plan(locate(source, check_before_download), destination, quantize)
+            downloaded = locate(source, check_before_download, revision)
+            plan, headers, surveyed = _plan(downloaded, None, destination, quantize)
         with resumable(destination, surveyed.recipe) as (journal, listed):
             journal.begin(surveyed.recipe, finished_arrays(surveyed, journal.folder, listed))
             if journal.finished:
@@ -78,7 +85,7 @@ def convert_checkpoint(
 
 
 def _plan(
-    source: str | os.PathLike[str], destination: Path, quantize: Quantize | None
+    source: str | os.PathLike[str], revision: str | None, destination: Path, quantize: Quantize | None
 ) -> tuple[ConversionPlan, Headers, Survey]:
     if quantize not in (None, *typing.get_args(Quantize)):
         raise CheckpointError(f"quantize is {quantize!r}, which is not supported. Use 'fp8', or leave it out.")
@@ -91,7 +98,7 @@ def _plan(
         if quantize:
             as_fp8(config)
 
-    headers = locate_headers(source, check)
+    headers = locate_headers(source, check, revision)
     surveyed, folder = survey(headers, quantize), partial_folder(destination)
     finished = finished_arrays(surveyed, folder, read_journal(folder, surveyed.recipe))
     needed = max(surveyed.disk_bytes() - _bytes_under(folder), 0)

@@ -7,10 +7,6 @@ class CheckpointError(ValueError):
     """A checkpoint cannot be read or written. The message gives the cause and the remedy."""
 
 
-class HubUnreachable(CheckpointError):
-    """The Hub gave no answer, and its local cache cannot stand in."""
-
-
 def first_few(names: Iterable[str], limit: int = 3) -> str:
     """Lists names briefly, since a wrong config can put 90,000 tensors in one message."""
     names = list(names)

@@ -43,7 +43,11 @@ class _Released(NamedTuple):
 
 
 def export_checkpoint(
-    source: str | os.PathLike[str], destination: str | os.PathLike[str], *, progress: Progress | None = None
+    source: str | os.PathLike[str],
+    destination: str | os.PathLike[str],
+    *,
+    revision: str | None = None,
+    progress: Progress | None = None,
 ) -> Path:
     """Writes a checkpoint as a Hugging Face folder, with any adapter merged, and returns its path.
 
@@ -53,7 +57,7 @@ def export_checkpoint(
     destination, report = resolve_destination(destination), progress or (lambda done, total: None)
     with writing_to(destination):
         check_destination(destination)
-    checkpoint = open_checkpoint(source)
+    checkpoint = open_checkpoint(source, revision=revision)
     if isinstance(checkpoint._weights, AdaptedWeights):
         checkpoint = widened(checkpoint, "Merging the adapter")
     weights = checkpoint._weights

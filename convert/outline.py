@@ -11,7 +11,7 @@ from convert.config import ModelConfig
 from convert.dialects import parse_config
 from convert.errors import CheckpointError
 from convert.generation import GenerationSettings, read_generation_settings
-from convert.hub import locate_settings
+from convert.hub import locate_settings, refuse_revision
 from convert.huggingface import read_raw_config
 from convert.settings import read_json
 from convert.stored import is_orbax
@@ -29,18 +29,19 @@ class Outline:
     """Where the tokenizer would be, or None for a bare config file."""
 
 
-def open_outline(source: str | os.PathLike[str]) -> Outline:
+def open_outline(source: str | os.PathLike[str], revision: str | None = None) -> Outline:
     """Opens a folder, a Hub id or a config file, and downloads no weights.
 
     Where a folder has weights, their headers give the tensors. Otherwise they are those of a bfloat16 release.
     """
     if os.path.isfile(path := Path(os.path.expanduser(source))):
+        refuse_revision(path, revision)
         if path.suffix != ".json":
             raise CheckpointError(f"{path} is not a JSON file. Give a config.json, its folder or a Hub id.")
         config = parse_config(read_json(path))
         return Outline(config, expected_tensors(config), GenerationSettings(), None)
 
-    folder = locate_settings(source)
+    folder = locate_settings(source, revision)
     config, generation = parse_config(read_raw_config(folder)), read_generation_settings(folder)
     if is_orbax(folder) or any(folder.glob("*.safetensors")):
         try:

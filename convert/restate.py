@@ -5,22 +5,22 @@ rotating whole heads, has Llama's attention. Each expert is the MLP with its neu
 weights sum to one, so any routing gives the MLP's output while a mix-up between experts' matrices does not.
 """
 
+import itertools
 import os
 import re
-from collections import defaultdict
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-import safetensors.numpy
 
 from convert.config import ModelConfig
 from convert.dialects import parse_config, parse_rope
 from convert.errors import CheckpointError
 from convert.hub import locate
 from convert.huggingface import CONFIG_FILE, read_companions, read_raw_config
+from convert.layer_shards import by_layer, write_shards
 from convert.settings import Settings, write_json
-from convert.shards import INDEX_FILE, ShardTensor, read_headers
+from convert.shards import ShardTensor, read_headers
 from convert.staging import resolve_destination, staged
 from convert.tensors import TensorSpec, check_tensors
 
@@ -30,14 +30,15 @@ _EXPERTS_PER_TOKEN = 2
 
 _MLP = re.compile(r"(?P<layer>model\.layers\.\d+)\.mlp\.(?P<matrix>gate|up|down)_proj\.weight")
 _EXPERT_MATRICES = {"gate": "w1", "up": "w3", "down": "w2"}
-_LAYER = re.compile(r"model\.layers\.\d+")
 
 
-def restate_llama(source: str | os.PathLike[str], destination: str | os.PathLike[str]) -> Path:
+def restate_llama(
+    source: str | os.PathLike[str], destination: str | os.PathLike[str], *, revision: str | None = None
+) -> Path:
     """Writes a Llama folder or Hub id as an M2 Hugging Face folder, which appears only when it is whole."""
     destination = resolve_destination(destination)
     with staged(destination) as folder:
-        origin = locate(source, _restate_config)
+        origin = locate(source, _restate_config, revision)
         raw = _restate_config(origin)
         config = parse_config(raw)
         llama = read_headers(origin)
@@ -123,27 +124,18 @@ def _check(llama: dict[str, ShardTensor], config: ModelConfig) -> None:
 
 
 def _write_weights(folder: Path, llama: dict[str, ShardTensor], config: ModelConfig) -> None:
-    """One shard for each layer and one for the rest, so that only one of them is in memory at a time."""
-    groups: dict[str | None, dict[str, ShardTensor]] = defaultdict(dict)
-    for name in sorted(llama):
-        groups[layer[0] if (layer := _LAYER.match(name)) else None][name] = llama[name]
+    random, layers = np.random.RandomState(0), by_layer(llama)
 
-    random = np.random.RandomState(0)
-    weight_map: dict[str, str] = {}
-    total_size = 0
-    for number, (prefix, group) in enumerate(groups.items(), start=1):
+    def restate(prefix: str | None, names: list[str]) -> dict[str, np.ndarray]:
         tensors = _router(prefix, config, random) if prefix else {}
         orders = [random.permutation(config.expert_width) for _ in range(_EXPERTS)]
-        for name, tensor in group.items():
-            values = tensor.read()
+        for name in names:
+            values = llama[name].read()
             if mlp := _MLP.fullmatch(name):
                 neurons = 1 if mlp["matrix"] == "down" else 0
                 tensors |= zip(_restated_names(name), (values.take(order, neurons) for order in orders), strict=True)
             else:
                 tensors[name] = values
+        return tensors
 
-        shard = f"model-{number:05}-of-{len(groups):05}.safetensors"
-        (folder / shard).write_bytes(safetensors.numpy.save(tensors, metadata={"format": "pt"}))
-        weight_map |= dict.fromkeys(tensors, shard)
-        total_size += sum(values.nbytes for values in tensors.values())
-    write_json(folder / INDEX_FILE, {"metadata": {"total_size": total_size}, "weight_map": weight_map})
+    write_shards(folder, itertools.starmap(restate, layers.items()), len(layers))

@@ -24,8 +24,9 @@ def identify(checkpoint: Checkpoint) -> str:
 
 
 def with_new_adapter(checkpoint: Checkpoint, source: str | os.PathLike[str], rank: int, seed: int) -> Checkpoint:
-    """`source` is what the checkpoint was opened by."""
-    place = str(checkpoint.folder.resolve()) if os.path.isdir(os.path.expanduser(source)) else os.fspath(source)
+    """`source` is what the checkpoint was opened by. A Hub id gains the commit that its folder is named after."""
+    local = os.path.isdir(os.path.expanduser(source))
+    place = str(checkpoint.folder.resolve()) if local else f"{os.fspath(source)}@{checkpoint.folder.name}"
     adapter = NewAdapter(checkpoint.config, rank, seed)
     return replace(checkpoint, _weights=AdaptedWeights(checkpoint._weights, adapter, checkpoint.config, place))
 

@@ -33,6 +33,7 @@ class LLM:
 
     Args:
         model: An Orbax folder, a Hugging Face folder or a Hub id.
+        revision: For a Hub id: a branch, a tag or a commit. By default "main".
         dtype: "bfloat16", "float16", "float32", or "auto" for the checkpoint's own.
         kv_cache_dtype: The same choices, with "auto" for `dtype`; or "fp8_e4m3fn", "fp8_e4m3fnuz", "fp8_e5m2", or
             "fp8" for the device's own format.
@@ -58,6 +59,7 @@ class LLM:
         self,
         model: str | os.PathLike[str],
         *,
+        revision: str | None = None,
         dtype: DTypeLike = "auto",
         kv_cache_dtype: DTypeLike = "auto",
         tensor_parallel_size: int | None = None,
@@ -78,6 +80,7 @@ class LLM:
         process_id: int | None = None,
     ) -> None:
         options = LoadOptions(
+            revision=revision,
             dtype=dtype,
             tensor_parallel_size=tensor_parallel_size,
             expert_parallel_size=expert_parallel_size,

@@ -40,6 +40,7 @@ logger = logging.getLogger(__name__)
 class LoadOptions:
     """The options of `LLM` that decide what the model is and where it lies."""
 
+    revision: str | None = None
     dtype: DTypeLike = "auto"
     tensor_parallel_size: int | None = None
     expert_parallel_size: int | None = None
@@ -64,6 +65,7 @@ class LoadOptions:
 def load(
     path: str | os.PathLike[str],
     *,
+    revision: str | None = None,
     dtype: DTypeLike = "auto",
     tensor_parallel_size: int | None = None,
     expert_parallel_size: int | None = None,
@@ -76,6 +78,7 @@ def load(
     The options are those of `LLM`. Each device reads only its own slice of the weights.
     """
     options = LoadOptions(
+        revision=revision,
         dtype=dtype,
         tensor_parallel_size=tensor_parallel_size,
         expert_parallel_size=expert_parallel_size,
@@ -107,9 +110,13 @@ def open_model(
     narrowed = functools.cache(options.for_device)
     source: Source
     if options.load_format == "dummy":
-        source = RandomWeights(**vars(open_outline(path)))
+        source = RandomWeights(**vars(open_outline(path, options.revision)))
     else:
-        source = open_checkpoint(path, before_download=lambda config: check(describe(config, expected_tensors(config))))
+        source = open_checkpoint(
+            path,
+            revision=options.revision,
+            before_download=lambda config: check(describe(config, expected_tensors(config))),
+        )
     return source, describe(source.config, source.tensors)
 
 

@@ -22,6 +22,7 @@ def flag(panel: str, text: str, default: str | bool = False) -> Any:
 
 engine_flag, _sampling, _hosts = (functools.partial(flag, panel) for panel in ("Engine", "Sampling", "Several hosts"))
 OWN = "the checkpoint's"
+Revision = Annotated[str | None, typer.Option(help="For a Hub id: a branch, a tag or a commit.", show_default="main")]
 
 
 @dataclass(frozen=True)
@@ -34,6 +35,7 @@ class Flags:
 
 @dataclass(frozen=True)
 class ModelFlags(Flags):
+    revision: Revision = None
     dtype: Annotated[str | None, engine_flag("bfloat16, float16 or float32.", OWN)] = None
     tensor_parallel_size: Annotated[int | None, engine_flag("Devices that share the model.", "all that can")] = None
     expert_parallel_size: Annotated[int | None, engine_flag("Ways to split the experts.", "the most")] = None

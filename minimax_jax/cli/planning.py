@@ -41,7 +41,8 @@ def plan(
     as_json: Annotated[bool, typer.Option("--json", help="Print one JSON object.")] = False,
 ) -> None:
     """Say what fits on which GPUs, from the config alone."""
-    options, limits, outline = engine.make(LoadOptions), engine.make(Limits), open_outline(model)
+    options, limits = engine.make(LoadOptions), engine.make(Limits)
+    outline = open_outline(model, options.revision)
     deployment = Deployment(
         config=outline.config, tensors=outline.tensors, gpu_name=gpu, quantize=quantize, options=options, limits=limits
     )

@@ -74,6 +74,7 @@ def finetune(
     eval_data: PathLike | None = None,
     save_every: int | None = None,
     seed: int = 0,
+    revision: str | None = None,
     dtype: DTypeLike = "auto",
     tensor_parallel_size: int | None = None,
     expert_parallel_size: int | None = None,
@@ -100,6 +101,7 @@ def finetune(
         eval_data: A file to measure on, in place of those.
         save_every: The steps between checkpoints and held-out losses. By default a fifth of all.
         seed: Decides the order of the data, the lines held out and a new adapter's values.
+        revision: For a Hub id: a branch, a tag or a commit.
         dtype: That of the products. This and the next three are as for `LLM`.
         progress: Called after each step.
     """

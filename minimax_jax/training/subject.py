@@ -35,7 +35,7 @@ class Subject:
     """No weight is read until `load`."""
 
     def __init__(self, source: str | os.PathLike[str], recipe: Recipe, options: LoadOptions) -> None:
-        checkpoint, self._full = open_checkpoint(source), recipe.full
+        checkpoint, self._full = open_checkpoint(source, revision=options.revision), recipe.full
         self.fingerprint, rank = identify(checkpoint), adapter_rank(checkpoint.tensors)
         if recipe.full:
             checkpoint = widened(checkpoint, "Full fine-tuning")
