@@ -60,15 +60,8 @@ def describe_caches(
 
 
 def allocate(described: Any) -> Any:
-    """Zeros for a tree of described arrays, each device making only its own part."""
-
-    def zeros(array: jax.ShapeDtypeStruct) -> Array:
-        # The constraint places the array under jit, where `device` alone is only a hint.
-        return jax.lax.with_sharding_constraint(
-            jnp.zeros(array.shape, array.dtype, device=array.sharding), array.sharding
-        )
-
-    return jax.tree.map(zeros, described)
+    """Zeros for a tree of described arrays. Each device writes its own part in place, and holds nothing else."""
+    return jax.tree.map(lambda array: _zeros(array.sharding)(array.shape, array.dtype), described)
 
 
 def reserve(described: Any) -> Any:
@@ -81,6 +74,11 @@ def reserve(described: Any) -> Any:
         return untouched(array)() if on_host and array.size else allocate(array)
 
     return jax.tree.map(make, described)
+
+
+@functools.cache
+def _zeros(placed: NamedSharding) -> Callable[[tuple[int, ...], DTypeLike], Array]:
+    return jax.jit(lambda shape, dtype: jnp.zeros(shape, dtype), static_argnums=(0, 1), out_shardings=placed)
 
 
 def _untouched(array: Any) -> Callable[[], Array]:

@@ -6,6 +6,8 @@ from typing import Any
 import jax
 
 from minimax_jax.engine import steps
+from minimax_jax.engine.buckets import Bucket
+from minimax_jax.engine.packing import pack
 from minimax_jax.engine.sizing import Capacity, describe_state
 from minimax_jax.model.stack import MiniMax
 from minimax_jax.sharding import sharding
@@ -41,3 +43,7 @@ class Programs:
         self.score = jax.jit(with_weights(steps.score), out_shardings=everywhere)
         self.remember = jax.jit(steps.remember, donate_argnums=0, out_shardings=placed.history)
         self.allow = jax.jit(lambda allowed: allowed, out_shardings=placed.allowed)
+
+    def lower_step(self, bucket: Bucket, table_width: int) -> jax.stages.Lowered:
+        """It needs no cache. Once it is compiled, `step` finds it."""
+        return self.step.lower(self.weights, self.state, pack([], bucket, table_width), decode=bucket.decode)

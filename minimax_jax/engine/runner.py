@@ -1,6 +1,7 @@
 """Runs chunks on the devices, and owns the state that stays there. With several hosts, each has a runner."""
 
 import functools
+import logging
 from collections.abc import Iterator
 from typing import Any
 
@@ -21,16 +22,20 @@ from minimax_jax.model.stack import MiniMax
 SCORED_ROWS = 32
 """Prompt positions are scored this many at a time, so their logits take little device memory."""
 
+logger = logging.getLogger(__name__)
+
 
 class Runner:
     def __init__(self, model: MiniMax, capacity: Capacity, hosts: Hosts) -> None:
         self.config = model.config
         self.hosts = hosts
         self.programs = Programs(model, capacity)
-        self.state: steps.State = self._new_state()
         self.buckets = make_buckets(capacity.max_num_seqs, capacity.max_num_batched_tokens)
         self.table_width = pages_for(capacity.max_model_len)
         self._inputs_structure: Any = jax.tree.structure(pack([], self.buckets[0], self.table_width))
+        if _autotunes(model):
+            self._compile()
+        self.state: steps.State = self._new_state()
 
     def run(self, chunks: list[Chunk], *, decode: bool) -> steps.Outputs:
         """Feed the chunks, packed end to end, in the smallest bucket that holds them."""
@@ -66,11 +71,22 @@ class Runner:
     def recover(self) -> None:
         """Replace the state if a step took it by donation and was interrupted before handing it back."""
         if any(array.is_deleted() for array in jax.tree.leaves(self.state)):
+            # There is no room for the new beside what is left of the old.
+            jax.tree.map(lambda array: array.delete(), self.state)
             self.state = self._new_state()
 
     def follow(self) -> None:
         """Run each program that process 0 runs, until it finishes."""
         self.hosts.follow(self._execute)
+
+    def _compile(self) -> None:
+        """Compile what runs the model while the cache's memory is still free, since autotuning tries real buffers."""
+        programs = self.programs
+        logger.info("Compiling %d steps, which later runs reuse", len(self.buckets))
+        for bucket in self.buckets:
+            programs.lower_step(bucket, self.table_width).compile()
+        hidden = np.zeros((SCORED_ROWS, self.config.hidden_size), np.float32)
+        programs.score.lower(programs.weights, hidden, np.zeros(SCORED_ROWS, np.int32)).compile()
 
     def _new_state(self) -> steps.State:
         described = self.programs.state
@@ -109,3 +125,7 @@ class Runner:
         inputs = jax.tree.unflatten(self._inputs_structure, arrays)
         self.state, outputs = programs.step(programs.weights, self.state, inputs, decode=program == "decode")
         return outputs
+
+
+def _autotunes(model: MiniMax) -> bool:
+    return model.mesh.devices.flat[0].platform != "cpu"

@@ -7,7 +7,6 @@ import jax
 
 from minimax_jax.cache import pages_for
 from minimax_jax.engine.buckets import make_buckets
-from minimax_jax.engine.packing import pack
 from minimax_jax.engine.programs import Programs
 from minimax_jax.errors import InputError
 from minimax_jax.loading import choose_kernels
@@ -57,13 +56,12 @@ def compile_here(deployment: Deployment, step: str) -> CompiledStep:
     devices = stand_ins(deployment.gpu, size, deployment.memory)
     mesh = make_mesh(deployment.config, size, options.expert_parallel_size, devices)
     model = deployment.describe(mesh)
-    choose_kernels(model, capacity.kv_dtype)
+    choose_kernels(model, capacity.kv_dtype, capacity)
 
     programs, buckets = Programs(model, capacity), make_buckets(capacity.max_num_seqs, capacity.max_num_batched_tokens)
     bucket = max(each for each in buckets if each.decode == (step == "decode"))
-    inputs = pack([], bucket, pages_for(capacity.max_model_len))
     with jax.sharding.use_abstract_mesh(mesh.abstract_mesh):
-        compiled = programs.step.lower(programs.weights, programs.state, inputs, decode=bucket.decode).compile()
+        compiled = programs.lower_step(bucket, pages_for(capacity.max_model_len)).compile()
     memory, program = compiled.memory_analysis(), compiled.as_text()
     assert memory is not None
     assert program is not None
