@@ -114,7 +114,7 @@ class LLM:
             self._requests = Requests(module.config.vocab_size, capacity, tokenizer, checkpoint.generation, seed)
             self._request_ids = map(str, itertools.count())
             self._check_before_loading()
-            choose_kernels(module, capacity.kv_dtype)
+            choose_kernels(module, capacity.kv_dtype, capacity, hosts)
 
             fill_model(module, checkpoint, tokenizer)
             log_capacity(module, limits, capacity, pool_fraction)

@@ -19,11 +19,14 @@ from convert.outline import open_outline
 from convert.quantisation import SCALE
 from convert.tensors import TensorSpec, expected_tensors
 from minimax_jax.batch import Batch
-from minimax_jax.cache import describe_caches
+from minimax_jax.cache import describe_caches, pages_for
 from minimax_jax.dtypes import model_dtype
 from minimax_jax.dummy import RandomWeights
+from minimax_jax.engine.buckets import Bucket, make_buckets
+from minimax_jax.engine.sizing import UNSTATED_CONTEXT, Capacity, Limits
 from minimax_jax.errors import InputError, check_choice
 from minimax_jax.filling import Source, fill_model
+from minimax_jax.hosts import ALONE, Hosts
 from minimax_jax.model.stack import MiniMax, forward
 from minimax_jax.model.weights import Blueprint
 from minimax_jax.sharding import AnyMesh, check_sizes, make_mesh
@@ -133,15 +136,30 @@ def describe_model(
     return MiniMax(Blueprint(config, tensors, cast(Mesh, mesh), dtype, options.kernels, options.fp8_activations))
 
 
-def choose_kernels(model: MiniMax, kv_dtype: DTypeLike) -> None:
-    """Trace a step of a described model, so that each op checks or refuses its kernels before the weights load."""
+def choose_kernels(model: MiniMax, kv_dtype: DTypeLike, capacity: Capacity | None = None, hosts: Hosts = ALONE) -> None:
+    """Have each op of a described model check or refuse its kernels, before the weights take the memory.
+
+    "auto" checks every step that an engine of this capacity can run, or with none, an engine with the default limits.
+    """
     if model.kernels == "xla":
         return
-    caches = describe_caches(model.config, model.mesh, model.dtype, kv_dtype, pages=1, slots=1)
-    batch = jax.eval_shape(Batch.whole, jax.ShapeDtypeStruct((1, 1), jnp.int32))
-    with _as_input_error():
-        for decode in (False, True):
-            jax.eval_shape(forward, model, replace(batch, decode=decode), caches)
+    limits = capacity or Limits()
+    buckets = make_buckets(limits.max_num_seqs, limits.max_num_batched_tokens)
+    width = pages_for(limits.max_model_len or model.config.max_positions or UNSTATED_CONTEXT)
+    caches = describe_caches(model.config, model.mesh, model.dtype, kv_dtype, pages=1, slots=1)[: len(model.layers)]
+
+    def trace(buckets: list[Bucket]) -> None:
+        for tokens, rows, decode in buckets:
+            shapes = (tokens,), (rows,), (rows,), (rows,), (rows, width), (rows,)
+            columns = (jax.ShapeDtypeStruct(shape, jnp.int32) for shape in shapes)
+            batch = jax.eval_shape(functools.partial(Batch.build, decode=decode), *columns)
+            jax.eval_shape(forward, model, batch, caches)
+
+    if model.kernels == "auto":
+        dispatch.check_ahead(lambda: trace(buckets), model.mesh.devices.flat[0].device_kind, hosts.gather)
+    else:
+        with _as_input_error():
+            trace([buckets[0], next(bucket for bucket in buckets if not bucket.decode)])
 
 
 @contextlib.contextmanager

@@ -5,12 +5,14 @@ import logging
 import os
 import re
 import warnings
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, Literal, get_args
 
 import jax
 import numpy as np
+
+from pallas_kernels.checking import Check, run_checks
 
 Kernels = Literal["auto", "xla", "pallas"]
 Choice = Literal["xla", "pallas"]
@@ -20,10 +22,13 @@ logger = logging.getLogger(__name__)
 _OLDEST_JAX = (0, 11, 2)
 # Inside a trace only the device's name is known, not its compute capability.
 _HOPPER = re.compile(r"\bG?H(20|100|200|800)\b")
-# Rounding to 16 bits gives a quarter of this; a wrong mask, index or barrier gives far more.
-_TOLERANCE = 1e-2
+_H100_MULTIPROCESSORS = 132
 
 _checking = True
+_failures: dict[tuple[str, str], str | None] = {}
+"""For each kind of device and group of checks that has been run, why it failed, if it did."""
+# JAX keeps traces apart by this value, so those that only collect checks are neither skipped nor reused.
+_collector = jax.make_user_context()
 _interpreter = ThreadPoolExecutor(1, thread_name_prefix="pallas-interpreter")
 
 
@@ -53,29 +58,54 @@ def skip_checks() -> None:
     _checking = False
 
 
-def select(
-    op: str,
-    kernels: Kernels,
-    obstacle: Callable[..., str | None],
-    sample: Callable[..., Sequence[jax.Array]],
-    settings: tuple[Hashable, ...],
-    device: jax.Device | None = None,
-) -> Choice:
-    """Resolve `kernels` for one op. Each distinct question is answered, and logged, once.
+def select(check: Check, kernels: Kernels, obstacle: str | None, device: jax.Device | None = None) -> Choice:
+    """Resolve `kernels` for one op. `obstacle` says why its kernels cannot take these shapes or dtypes, if so.
 
-    `obstacle(*settings)` says why the op's kernels cannot take these shapes or dtypes, or is None if they can.
-    `sample(choice, *settings)` runs one implementation on a small fixed input.
+    "auto" runs the check unless its group has been checked already, at this step or another.
     """
     check_kernels(kernels)
-    return _select(op, kernels, obstacle, sample, settings, device.device_kind if device else target_kind())
+    if kernels == "xla":
+        return "xla"
+    kind = (device or _target()).device_kind
+    cause = _platform_obstacle(kernels, kind) or obstacle
+    if cause and kernels == "pallas":
+        raise Unsupported(f"kernels='pallas' cannot run {check.op}: {cause}. Use kernels='auto' or 'xla'.")
+    if not cause and kernels == "auto" and _checking:
+        if collect := _collector.value:
+            collect(check)
+            return "xla"
+        if (kind, check.group) not in _failures:
+            _settle([check], kind)
+        cause = _failures[kind, check.group]
+    where = "in the interpreter" if kind == "cpu" else f"on {kind}"
+    _log_once(f"{check.op}: XLA, because {cause}" if cause else f"{check.op}: Pallas, {where}")
+    return "xla" if cause else "pallas"
+
+
+Failures = dict[str, str]
+
+
+def check_ahead(trace: Callable[[], object], kind: str, share: Callable[[Failures], Iterable[Failures]]) -> None:
+    """Run together the checks of every op that `trace` calls with "auto", at every step that it calls them at.
+
+    `share` takes this process's failures and gives those of all the processes that must build the same programs.
+    """
+    checks: list[Check] = []
+    with _collector(lambda check: checks.append(check)):
+        trace()
+    if checks:
+        _settle(list(dict.fromkeys(checks)), kind, share)
 
 
 def target_kind() -> str:
-    """The kind of device being traced for: that of the enclosing mesh, or else of the default device."""
-    if device := jax.sharding.get_abstract_mesh().abstract_device:
-        return device.device_kind
-    default = jax.config.jax_default_device
-    return (default if isinstance(default, jax.Device) else jax.local_devices(backend=default)[0]).device_kind
+    """The kind of device being traced for."""
+    return _target().device_kind
+
+
+def multiprocessors() -> int:
+    """The SMs of the GPU being traced for. The interpreter has those of an H100 SXM."""
+    device = _target()
+    return getattr(device, "num_cores", None) or getattr(device, "core_count", _H100_MULTIPROCESSORS)
 
 
 def on_cpu() -> bool:
@@ -118,29 +148,33 @@ def launcher(function: Callable[..., Any]) -> Callable[..., Any]:
     return launch
 
 
+def _target() -> Any:
+    """The device of the enclosing mesh, or else the default device."""
+    if device := jax.sharding.get_abstract_mesh().abstract_device:
+        return device
+    default = jax.config.jax_default_device
+    return default if isinstance(default, jax.Device) else jax.local_devices(backend=default)[0]
+
+
+def _settle(
+    checks: list[Check], kind: str, share: Callable[[Failures], Iterable[Failures]] = lambda own: [own]
+) -> None:
+    """Record each group's result, with one warning for all that fail. A group that has failed is not tried again."""
+    checks = [check for check in checks if not _failures.get((kind, check.group))]
+    if device := next((device for device in jax.local_devices() if device.device_kind == kind), None):
+        own = run_checks(checks, device)
+    else:
+        own = {check.group: "this process has no such device to check the kernels on" for check in checks}
+    failures = {group: cause for each in share(own) for group, cause in each.items()}
+    _failures.update({(kind, check.group): failures.get(check.group) for check in checks})
+    if failed := {check.op: failures[check.group] for check in checks if check.group in failures}:
+        sentences = (f"{op} falls back to XLA on {kind}: {cause}" for op, cause in failed.items())
+        warnings.warn("; ".join(sentences), RuntimeWarning, stacklevel=3)
+
+
 @functools.cache
-def _select(
-    op: str,
-    kernels: Kernels,
-    obstacle: Callable[..., str | None],
-    sample: Callable[..., Sequence[jax.Array]],
-    settings: tuple[Hashable, ...],
-    kind: str,
-) -> Choice:
-    if kernels == "xla":
-        logger.debug("%s: XLA, as asked", op)
-        return "xla"
-    cause = _platform_obstacle(kernels, kind) or obstacle(*settings)
-    if kernels == "pallas":
-        if cause:
-            raise Unsupported(f"kernels='pallas' cannot run {op}: {cause}. Use kernels='auto' or 'xla'.")
-    elif not cause and _checking and (cause := _disagreement(lambda choice: sample(choice, *settings), kind)):
-        warnings.warn(f"{op} falls back to XLA on {kind}: {cause}", RuntimeWarning, stacklevel=2)
-    if cause:
-        logger.info("%s: XLA, because %s", op, cause)
-        return "xla"
-    logger.info("%s: Pallas, %s", op, "in the interpreter" if kind == "cpu" else f"on {kind}")
-    return "pallas"
+def _log_once(message: str) -> None:
+    logger.info("%s", message)
 
 
 def _platform_obstacle(kernels: Kernels, kind: str) -> str | None:
@@ -157,24 +191,3 @@ def _jax_obstacle() -> str | None:
 
 def _device_obstacle(kind: str) -> str | None:
     return None if _HOPPER.search(kind) else f"the kernels need a Hopper GPU, and the device is {kind}"
-
-
-def _disagreement(sample: Callable[[Choice], Sequence[jax.Array]], kind: str) -> str | None:
-    """What went wrong when the kernels were checked against XLA on a local device of this kind, if anything."""
-    device = next((device for device in jax.local_devices() if device.device_kind == kind), None)
-    if device is None:
-        return "this process has no such device to check the kernels on"
-
-    def run(choice: Choice) -> list[np.ndarray]:
-        with jax.default_device(device):
-            return [np.asarray(array, np.float64) for array in sample(choice)]
-
-    # The caller may be in the middle of a trace, under a mesh. Both belong to its thread, so a new one is free of them.
-    with ThreadPoolExecutor(1) as thread:
-        expected = thread.submit(run, "xla").result()
-        try:
-            actual = thread.submit(run, "pallas").result()
-        except Exception as error:
-            return f"the kernels failed to run ({type(error).__name__}: {error})"
-    worst = np.max([np.linalg.norm(a - e) / np.linalg.norm(e) for a, e in zip(actual, expected, strict=True)])
-    return None if worst <= _TOLERANCE else f"the kernels disagree with XLA (relative error {worst:.2g})"

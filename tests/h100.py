@@ -42,6 +42,8 @@ class Kernel:
     shared_bytes: int
     wgmma: bool
     serialised: bool  # ptxas had to wait after every wgmma instruction
+    warpgroups: int
+    traded_registers: dict[str, int]  # what `setmaxnreg` asks for, under "inc" and "dec"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -50,9 +52,9 @@ class Report:
     kernels: list[Kernel]
 
 
-def devices(topology: str = "1x1x1") -> list[jax.Device]:
+def devices(topology: str = "1x1x1", gpu: str = "h100") -> list[jax.Device]:
     """Compile-only H100s. The topology is slices x hosts x GPUs per host, so "1x2x8" gives sixteen."""
-    return stand_ins(GPUS["h100"], math.prod(map(int, topology.split("x"))))
+    return stand_ins(GPUS[gpu], math.prod(map(int, topology.split("x"))))
 
 
 def build(jitted, *args, **kwargs) -> Report:
@@ -109,6 +111,7 @@ def _assemble(ptx: Path) -> Kernel:
         ptx.with_suffix(".out"),
     ]
     log, source = subprocess.run(command, capture_output=True, text=True, check=True).stderr, ptx.read_text()
+    assert not re.search("setmaxnreg.*ignored", log), log
     passes = ptx.with_suffix(".mlir-passes.log").read_text()
     return Kernel(
         name=re.search(r"\.entry (\w+)", source)[1].removesuffix("_mosaic_gpu_kernel").lstrip("_"),
@@ -117,6 +120,10 @@ def _assemble(ptx: Path) -> Kernel:
         shared_bytes=int(re.search(r"dynamic_shared_memory_size %c(\d+)_i32", passes)[1]),
         wgmma="wgmma.mma_async" in source,
         serialised="serialized" in log,
+        warpgroups=int(re.search(r"\.(?:max|req)ntid (\d+)", source)[1]) // 128,
+        traded_registers={
+            action: int(count) for action, count in re.findall(r"setmaxnreg\.(inc|dec)\S* (\d+)", source)
+        },
     )
 
 

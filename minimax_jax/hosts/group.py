@@ -32,8 +32,12 @@ class Hosts:
     def agree(self, mesh: Mesh, settings: Mapping[str, object]) -> None:
         """Refuse to go on unless every process would build the same programs."""
 
+    def gather(self, value: Any) -> list[Any]:
+        """Every process's value, in order, on every process. It travels as JSON."""
+        return [value]
+
     def least(self, memory: int | None) -> int | None:
-        return memory
+        return min((each for each in self.gather(memory) if each is not None), default=None)
 
     def lead(self, execute: Execute, program: str, arrays: Sequence[np.ndarray]) -> Any:
         return execute(program, *arrays)
@@ -58,7 +62,7 @@ class Cluster(Hosts):
             raise
 
     def agree(self, mesh: Mesh, settings: Mapping[str, object]) -> None:
-        first, *others = self._gather({name: str(value) for name, value in settings.items()})
+        first, *others = self.gather({name: str(value) for name, value in settings.items()})
         for process, theirs in enumerate(others, start=1):
             if name := next((name for name in first if theirs.get(name) != first[name]), None):
                 raise InputError(
@@ -70,9 +74,6 @@ class Cluster(Hosts):
                 f"The processes have {jax.device_count()} devices, but tensor_parallel_size is {mesh.size}. It must "
                 "cover them all: change it, or hide devices with CUDA_VISIBLE_DEVICES."
             )
-
-    def least(self, memory: int | None) -> int | None:
-        return min((each for each in self._gather(memory) if each is not None), default=None)
 
     def lead(self, execute: Execute, program: str, arrays: Sequence[np.ndarray]) -> Any:
         if self.links.process_id:
@@ -92,8 +93,7 @@ class Cluster(Hosts):
                 jax.block_until_ready(execute(program, *(order[f"{program} {place}"] for place in range(len(order)))))
         logger.info("Process 0 has finished")
 
-    def _gather(self, value: Any) -> list[Any]:
-        """Every process's value, in order, on every process."""
+    def gather(self, value: Any) -> list[Any]:
         links = self.links
         if links.process_id:
             links.send(json.dumps([links.process_id, value]).encode())

@@ -11,7 +11,6 @@ from flax import nnx
 
 from convert.tensors import TensorSpec, expected_tensors
 from minimax_jax.cache import bytes_per_device
-from minimax_jax.dtypes import cache_dtype
 from minimax_jax.engine.sizing import Capacity, DoesNotFit, Limits, fit, usable_memory
 from minimax_jax.errors import InputError
 from minimax_jax.filling import Source, fill_model
@@ -78,8 +77,8 @@ class Subject:
         options = settings.options
         mesh = make_mesh(self.config, options.tensor_parallel_size, options.expert_parallel_size)
         model = describe_model(self.config, self.source.tensors, mesh, options)
-        choose_kernels(model, cache_dtype(settings.limits.kv_cache_dtype, model.dtype, mesh.devices.flat[0]))
         capacity = self._fit(self._cut(model), settings.limits)
+        choose_kernels(model, capacity.kv_dtype, capacity)
         fill_model(model, cast(Source, _Part(self.source, named_weights(model))), tokenizer=None)
         return model, capacity
 

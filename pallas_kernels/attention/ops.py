@@ -32,7 +32,7 @@ def paged_prefill(
     page outside the cache counts as the nearest one inside.
     """
     _check(q, cache, page_table, starts=starts, lengths=lengths, context=context)
-    choice = select_kernels("prefill", kernels, q, cache)
+    choice = select_kernels("prefill", kernels, q, cache, page_table)
     return _prefill(q, cache, page_table, starts, lengths, context, choice)
 
 
@@ -51,7 +51,7 @@ def paged_decode(
     _check(q, cache, page_table, ends=ends)
     if len(q) != len(page_table):
         raise ValueError(f"q must have one token for each of the table's {len(page_table)} rows, got {len(q)}")
-    return _decode(q, cache, page_table, ends, select_kernels("decode", kernels, q, cache))
+    return _decode(q, cache, page_table, ends, select_kernels("decode", kernels, q, cache, page_table))
 
 
 @functools.partial(jax.jit, static_argnames="choice")

@@ -1,5 +1,6 @@
 """Which implementation of each attention op runs."""
 
+import functools
 from types import ModuleType
 from typing import Literal
 
@@ -12,14 +13,16 @@ from pallas_kernels import dispatch
 from pallas_kernels.attention import xla
 from pallas_kernels.attention.pages import PAGE_SIZE, WIDE_FORMATS, KVPages, empty_pages, write_pages
 from pallas_kernels.attention.tiles import HEAD_DIM, MAX_GROUP
+from pallas_kernels.checking import Check
 from pallas_kernels.dispatch import Choice, Kernels
+from pallas_kernels.random_steps import MOST_PAGES, normal, random_spans, step_size
 
 Phase = Literal["prefill", "decode"]
 
 
-def select_kernels(phase: Phase, kernels: Kernels, q: Array, cache: KVPages) -> Choice:
-    settings = phase, q.shape[2], q.shape[1] // cache.keys.shape[1], jnp.dtype(q.dtype), cache.dtype
-    return dispatch.select(f"paged {phase}", kernels, _obstacle, _sample, settings)
+def select_kernels(phase: Phase, kernels: Kernels, q: Array, cache: KVPages, page_table: Array) -> Choice:
+    check = Check(f"paged {phase}", _sample, (phase, *head_shapes(q, cache)), step_size(len(q), *page_table.shape))
+    return dispatch.select(check, kernels, heads_obstacle(q, cache))
 
 
 def implementation(choice: Choice) -> ModuleType:
@@ -31,12 +34,14 @@ def implementation(choice: Choice) -> ModuleType:
     return hopper
 
 
-def _obstacle(_: Phase, dim: int, group: int, dtype: jnp.dtype, stored: jnp.dtype) -> str | None:
-    return heads_obstacle(dim, group, dtype, stored)
+def head_shapes(q: Array, cache: KVPages) -> tuple[int, int, str, str]:
+    """Query heads, KV heads, and the dtype of each."""
+    return q.shape[1], cache.keys.shape[1], q.dtype.name, cache.dtype.name
 
 
-def heads_obstacle(dim: int, group: int, dtype: jnp.dtype, stored: jnp.dtype) -> str | None:
+def heads_obstacle(q: Array, cache: KVPages) -> str | None:
     """Why no kernel, dense or sparse, can attend from such queries to such a cache."""
+    dim, group, dtype, stored = q.shape[2], q.shape[1] // cache.keys.shape[1], jnp.dtype(q.dtype), cache.dtype
     if dim != HEAD_DIM:
         return f"the kernels need heads {HEAD_DIM} wide, not {dim}"
     if group > MAX_GROUP:
@@ -50,15 +55,29 @@ def heads_obstacle(dim: int, group: int, dtype: jnp.dtype, stored: jnp.dtype) ->
     return None
 
 
-def _sample(choice: Choice, phase: Phase, dim: int, group: int, dtype: jnp.dtype, stored: jnp.dtype) -> list[Array]:
-    """The op on a fixed random input with shuffled pages, a long prefix, a gap, a shared tile and a padding row."""
-    rng, ops = np.random.default_rng(0), implementation(choice)
-    starts, lengths, context = np.array([[0, 140, 160], [131, 13, 0], [500, 0, 0]], np.int32)
-    table = rng.permutation(15).reshape(3, 5).astype(np.int32)
-    k, v = jnp.asarray(rng.normal(size=(2, table.size * PAGE_SIZE, 2, dim)), dtype)
-    positions = np.arange(len(k))
-    cache = jax.jit(write_pages)(empty_pages(table.size, 2, dim, stored), k, v, positions // PAGE_SIZE, positions)
-    q = jnp.asarray(rng.normal(size=(160, 2 * group, dim)), dtype)
+def random_tables(tokens: int, rows: int, width: int) -> tuple[np.ndarray, ...]:
+    """A page table into `random_cache`, then starts, lengths and contexts. The first row ends in its last page."""
+    rng, (starts, lengths) = np.random.default_rng(0), random_spans(tokens, rows)
+    lengths = np.minimum(lengths, width * PAGE_SIZE)
+    room = width * PAGE_SIZE - lengths
+    context = np.array([max(room[0] - 20, 0), *rng.integers(0, np.minimum(room[1:], 5 * PAGE_SIZE) + 1)], np.int32)
+    table = rng.permutation(rows * width).reshape(rows, width) % MOST_PAGES
+    return table.astype(np.int32), starts, lengths, context * (lengths > 0)
+
+
+@functools.partial(jax.jit, static_argnums=(0, 1, 2, 3))
+def random_cache(entries: int, kv_heads: int, dtype: str, stored: str) -> KVPages:
+    """Full pages, for a table with this many entries."""
+    pages = min(entries, MOST_PAGES)
+    (k, v), positions = normal(1, (2, pages * PAGE_SIZE, kv_heads, HEAD_DIM), dtype), jnp.arange(pages * PAGE_SIZE)
+    return write_pages(empty_pages(pages, kv_heads, HEAD_DIM, stored), k, v, positions // PAGE_SIZE, positions)
+
+
+def _sample(
+    choice: Choice, phase: Phase, heads: int, kv_heads: int, dtype: str, stored: str, tokens: int, rows: int, width: int
+) -> list[Array]:
+    ops, (table, starts, lengths, context) = implementation(choice), random_tables(tokens, rows, width)
+    q, cache = normal(0, (tokens, heads, HEAD_DIM), dtype), random_cache(table.size, kv_heads, dtype, stored)
     if phase == "decode":
-        return [jax.jit(ops.paged_decode)(q[:3], cache, table, context + lengths)]
+        return [jax.jit(ops.paged_decode)(q, cache, table, context + lengths)]
     return [jax.jit(ops.paged_prefill)(q, cache, table, starts, lengths, context)]

@@ -19,8 +19,6 @@ class Tiles:
     # Pages of 16 bits in a prefill block's shared memory.
     prefill_stages: int = tunable(3, among=(2, 3), timed_by="paged prefill")
 
-    multiprocessors: int = 132
-
     def decode_blocks(self, itemsize: int) -> int:
         """Decode blocks that fit in a multiprocessor, for a cache with numbers of this many bytes."""
         kibibytes = 32 * itemsize * self.decode_stages + (32 if itemsize == 1 else 0) + 12

@@ -9,7 +9,7 @@ from jaxtyping import Array, Float, Float32, Int32
 from pallas_kernels.dispatch import Choice, Kernels
 from pallas_kernels.lightning.gradient import prefill_vjp
 from pallas_kernels.lightning.segments import Sequences, within
-from pallas_kernels.lightning.selection import implementation, select_kernels
+from pallas_kernels.lightning.selection import choose, implementation
 
 
 def lightning_prefill(
@@ -44,7 +44,7 @@ def lightning_prefill(
     """
     _check(q, k, v, slopes, pool)
     _check_indices(starts.size, starts=starts, lengths=lengths, initial_index=initial_index, final_index=final_index)
-    choice = select_kernels(kernels, head_dim=q.shape[-1], dtype=q.dtype)
+    choice = choose("prefill", kernels, q, len(starts))
     return _prefill(q, k, v, slopes, pool, Sequences(starts, lengths, initial_index, final_index), choice)
 
 
@@ -65,7 +65,7 @@ def lightning_decode(
     """
     _check(q, k, v, slopes, pool)
     _check_indices(len(q), initial_index=initial_index, final_index=final_index)
-    choice = select_kernels(kernels, head_dim=q.shape[-1], dtype=q.dtype)
+    choice = choose("decode", kernels, q, len(q))
     return _decode(q, k, v, slopes, pool, initial_index, final_index, choice)
 
 

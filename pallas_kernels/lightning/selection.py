@@ -1,6 +1,7 @@
 """Which implementation of the lightning op runs."""
 
 from types import ModuleType
+from typing import Literal
 
 import jax
 import jax.numpy as jnp
@@ -8,10 +9,14 @@ import numpy as np
 from jax.typing import DTypeLike
 
 from pallas_kernels import dispatch
+from pallas_kernels.checking import Check
 from pallas_kernels.dispatch import Choice, Kernels
 from pallas_kernels.lightning import xla
 from pallas_kernels.lightning.segments import Sequences
 from pallas_kernels.lightning.tiles import TILES
+from pallas_kernels.random_steps import normal, random_spans, step_size
+
+Phase = Literal["prefill", "decode"]
 
 
 def select_kernels(kernels: Kernels, *, head_dim: int, dtype: DTypeLike, device: jax.Device | None = None) -> Choice:
@@ -20,10 +25,20 @@ def select_kernels(kernels: Kernels, *, head_dim: int, dtype: DTypeLike, device:
     "auto" gives "pallas" on a Hopper GPU if the kernels take these arrays and agree with XLA on a small random input.
     "pallas" raises ValueError if they cannot run. `device` defaults to the one that the caller is being traced for.
     """
-    dtype = jnp.dtype(dtype)
+    q = jax.ShapeDtypeStruct((400, 2, head_dim), dtype)
+    if choose("prefill", kernels, q, 4, device) == "xla":
+        return "xla"
+    return choose("decode", kernels, q.update(shape=(4, 2, head_dim)), 4, device)
+
+
+def choose(
+    phase: Phase, kernels: Kernels, q: jax.Array | jax.ShapeDtypeStruct, rows: int, device: jax.Device | None = None
+) -> Choice:
+    (tokens, heads, head_dim), dtype = q.shape, jnp.dtype(q.dtype)
     if dtype not in (jnp.float32, jnp.bfloat16, jnp.float16):
         raise ValueError(f"lightning attention takes float32, bfloat16 or float16, got {dtype}")
-    return dispatch.select("lightning attention", kernels, _obstacle, _sample, (head_dim, dtype), device)
+    check = Check("lightning attention", _sample, (phase, heads, dtype.name), step_size(tokens, rows)[:2])
+    return dispatch.select(check, kernels, _obstacle(head_dim, dtype), device)
 
 
 def implementation(choice: Choice) -> ModuleType:
@@ -43,16 +58,13 @@ def _obstacle(head_dim: int, dtype: jnp.dtype) -> str | None:
     return None
 
 
-def _sample(choice: Choice, head_dim: int, dtype: jnp.dtype) -> tuple[jax.Array, ...]:
-    """Both ops on a fixed random input with a sequence of several segments, a gap, a fork and a padding row."""
-    ops = implementation(choice)
-    rng = np.random.default_rng(0)
-    q, k, v = jnp.asarray(rng.normal(size=(3, 400, 2, head_dim)), dtype)
-    pool = jnp.asarray(rng.normal(size=(4, 2, head_dim, head_dim)), jnp.float32)
-    slopes = jnp.array([0.3, 0.002], jnp.float32)
-    table = [[0, 301, 380, 400], [299, 70, 13, 0], [0, 1, -1, -1], [0, 2, 3, -1]]
-    sequences = Sequences(*jnp.array(table, jnp.int32))
-    return (
-        *jax.jit(ops.prefill)(q, k, v, slopes, pool, sequences),
-        *jax.jit(ops.decode)(q[:4], k[:4], v[:4], slopes, pool, sequences.initial_index, sequences.final_index),
-    )
+def _sample(choice: Choice, phase: Phase, heads: int, dtype: str, tokens: int, rows: int) -> tuple[jax.Array, ...]:
+    """The first sequence forks into a spare row of the pool, and every third starts from zeros."""
+    ops, dim, (starts, lengths) = implementation(choice), TILES.head_dim, random_spans(tokens, rows)
+    (q, k, v), pool = normal(0, (3, tokens, heads, dim), dtype), normal(1, (rows + 1, heads, dim, dim), "float32")
+    slopes, row = np.geomspace(0.002, 0.6, heads, dtype=np.float32), np.arange(rows, dtype=np.int32)
+    initial = np.where((lengths > 0) & (row % 3 != 2), row, -1)
+    final = np.where(lengths > 0, np.where(row == 0, rows, row), -1)
+    if phase == "decode":
+        return jax.jit(ops.decode)(q, k, v, slopes, pool, initial, final)
+    return jax.jit(ops.prefill)(q, k, v, slopes, pool, Sequences(*map(jnp.asarray, (starts, lengths, initial, final))))

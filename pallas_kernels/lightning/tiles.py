@@ -3,9 +3,8 @@
 import dataclasses
 import math
 
+from pallas_kernels import dispatch
 from pallas_kernels.tuning import tunable
-
-MULTIPROCESSORS = 132  # of an H100
 
 
 @dataclasses.dataclass
@@ -46,7 +45,7 @@ class Tiles:
         return max(self.xla_min_segment, _round_up(tokens / self.xla_segments, self.xla_chunk))
 
     def _side_by_side(self, blocks_per_sm: int, heads: int) -> int:
-        return max(1, blocks_per_sm * MULTIPROCESSORS // (heads * self.parts))
+        return max(1, blocks_per_sm * dispatch.multiprocessors() // (heads * self.parts))
 
 
 def _round_up(value: float, multiple: int) -> int:

@@ -12,7 +12,7 @@ from pallas_kernels.dispatch import Choice, Kernels, check_kernels
 from pallas_kernels.matmul import xla
 from pallas_kernels.matmul.dense import MLPWeights, SwiGLU, low_rank
 from pallas_kernels.matmul.quantized import AdaptedWeight, QuantizedWeight, Weight, format_of
-from pallas_kernels.matmul.selection import implementation, select_kernels
+from pallas_kernels.matmul.selection import Routing, implementation, select_kernels
 
 _SILU = SwiGLU()
 
@@ -38,7 +38,8 @@ def mlp(
 ) -> Float32[Array, "tokens hidden"]:
     """`activation(x @ gate.T, x @ up.T) @ down.T`. If no weight is quantised these are always XLA dots."""
     _check(x, weights, 2, fp8_activations)
-    return _run(_dense_choice(kernels, x, weights, fp8_activations), "mlp", (activation, fp8_activations), x, weights)
+    choice = _dense_choice(kernels, x, weights, fp8_activations, activation)
+    return _run(choice, "mlp", (activation, fp8_activations), x, weights)
 
 
 def routed_mlp(
@@ -62,15 +63,18 @@ def routed_mlp(
             f"experts and shares must both be [tokens, chosen] and not empty, for {len(x)} tokens; "
             f"got {list(experts.shape)} and {list(shares.shape)}"
         )
-    settings = activation, total_experts or weights.gate.shape[0], fp8_activations
-    choice = select_kernels(kernels, x.dtype, weights, fp8_activations)
+    routing = Routing(weights.gate.shape[0], total_experts or weights.gate.shape[0], experts.shape[1])
+    settings = activation, routing.total_experts, fp8_activations
+    choice = select_kernels(kernels, x, weights, fp8_activations, activation, routing)
     arrays = jax.tree.map(jnp.asarray, (x, experts.astype(jnp.int32), shares, weights))
     return _run(choice, "routed_mlp", settings, *arrays)
 
 
-def _dense_choice(kernels: Kernels, x: Array, weights: Sequence[Weight], fp8_activations: bool) -> Choice:
+def _dense_choice(
+    kernels: Kernels, x: Array, weights: Sequence[Weight], fp8_activations: bool, activation: SwiGLU | None = None
+) -> Choice:
     if len(x) and any(isinstance(weight, QuantizedWeight) for weight in weights):
-        return select_kernels(kernels, x.dtype, weights, fp8_activations)
+        return select_kernels(kernels, x, weights, fp8_activations, activation)
     check_kernels(kernels)
     return "xla"  # On a GPU that is cuBLAS, which is the right kernel.
 

@@ -1,6 +1,7 @@
 """Random weights in every format, for the kernel's check against XLA and for benchmarks."""
 
 import math
+from collections.abc import Sequence
 
 import jax
 import jax.numpy as jnp
@@ -11,12 +12,16 @@ from pallas_kernels.matmul.dense import MLPWeights
 from pallas_kernels.matmul.quantized import QuantizedWeight, Weight
 
 
-def random_matrix(key: PRNGKeyArray, name: str, rows: int, columns: int) -> Weight:
-    """A matrix in the format that `format_of` calls `name`. Its products are about as large as its inputs."""
+def random_matrix(key: PRNGKeyArray, name: str, rows: int, columns: int, block: Sequence[int] = ()) -> Weight:
+    """A matrix in the format that `format_of` calls `name`. Its products are about as large as its inputs.
+
+    `block` is the rows and columns that share a scale, if they are not the format's usual ones.
+    """
     for_values, for_scales = jax.random.split(key)
     values = jax.random.normal(for_values, (rows, columns))
 
-    def scales(block_rows: int, block_columns: int) -> jax.Array:
+    def scales(*usual: int) -> jax.Array:
+        block_rows, block_columns = block or usual
         shape = rows // math.gcd(rows, block_rows), columns // math.gcd(columns, block_columns)
         return 2 ** jax.random.uniform(for_scales, shape, minval=-1.5, maxval=1)
 
@@ -31,11 +36,15 @@ def random_matrix(key: PRNGKeyArray, name: str, rows: int, columns: int) -> Weig
     return (values * columns**-0.5).astype(name)
 
 
+def random_stack(
+    key: PRNGKeyArray, count: int, name: str, rows: int, columns: int, block: Sequence[int] = ()
+) -> Weight:
+    """Drawn one matrix at a time, so that the stack is never held in float32."""
+    return lax.map(lambda key: random_matrix(key, name, rows, columns, block), jax.random.split(key, count))
+
+
 def random_experts(key: PRNGKeyArray, name: str, count: int, hidden: int, width: int) -> MLPWeights:
-    """Drawn one expert at a time, so that no stack is ever held in float32."""
-
-    def stack(key: PRNGKeyArray, rows: int, columns: int) -> Weight:
-        return lax.map(lambda key: random_matrix(key, name, rows, columns), jax.random.split(key, count))
-
-    gate, up, down = jax.random.split(key, 3)
-    return MLPWeights(stack(gate, width, hidden), stack(up, width, hidden), stack(down, hidden, width))
+    shapes = (width, hidden), (width, hidden), (hidden, width)
+    return MLPWeights(
+        *(random_stack(own, count, name, *shape) for own, shape in zip(jax.random.split(key, 3), shapes, strict=True))
+    )

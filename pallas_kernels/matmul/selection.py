@@ -1,27 +1,48 @@
 """Which implementation of a product runs."""
 
+import dataclasses
+import functools
 from collections.abc import Sequence
 from types import ModuleType
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
 from pallas_kernels import dispatch
+from pallas_kernels.checking import Check
 from pallas_kernels.dispatch import Choice, Kernels
 from pallas_kernels.matmul import xla
 from pallas_kernels.matmul.dense import MLPWeights, SwiGLU
 from pallas_kernels.matmul.quantized import AdaptedWeight, QuantizedWeight, Weight, format_of
-from pallas_kernels.matmul.random_weights import random_experts
+from pallas_kernels.matmul.random_weights import random_stack
 from pallas_kernels.matmul.tiles import CHUNK, SLAB
+from pallas_kernels.random_steps import step_size, whole_numbers
 
 
-def select_kernels(kernels: Kernels, dtype: jnp.dtype, weights: Sequence[Weight], fp8_activations: bool) -> Choice:
-    """Resolve `kernels` for a product with one matrix, or with an MLP's three. Each format is checked once."""
-    formats = tuple(sorted(set(map(format_of, weights))))
-    obstacle = _obstacle(dtype, weights, fp8_activations)
-    op = f"the product of {'FP8' if fp8_activations else dtype} activations and {' and '.join(formats)}"
-    return dispatch.select(op, kernels, _last, _sample, (dtype, formats, fp8_activations, obstacle))
+class Routing(NamedTuple):
+    experts: int
+    """In the stack."""
+    total_experts: int
+    chosen: int
+
+
+def select_kernels(
+    kernels: Kernels,
+    x: jax.Array,
+    weights: Sequence[Weight],
+    fp8_activations: bool,
+    activation: SwiGLU | None = None,
+    routing: Routing | None = None,
+) -> Choice:
+    """Resolve `kernels` for a product with one matrix, or with an MLP's three."""
+    formats = " and ".join(sorted(set(map(format_of, weights))))
+    op = f"the product of {'FP8' if fp8_activations else x.dtype} activations and {formats}"
+    matrices = tuple((format_of(each), *each.shape[-2:], getattr(each, "block", ())) for each in weights)
+    shapes = x.dtype.name, matrices, fp8_activations, activation and dataclasses.astuple(activation), routing
+    check = Check(op, _sample, shapes, step_size(len(x))[:1])
+    return dispatch.select(check, kernels, _obstacle(x.dtype, weights, fp8_activations))
 
 
 def implementation(choice: Choice) -> ModuleType:
@@ -31,11 +52,6 @@ def implementation(choice: Choice) -> ModuleType:
     from pallas_kernels.matmul import hopper  # Mosaic GPU is slow to import, and old versions lack what it uses.
 
     return hopper
-
-
-def _last(*settings: str | None) -> str | None:
-    """The shapes are judged beforehand, so that all those which the kernel takes share one check."""
-    return settings[-1]
 
 
 def _obstacle(dtype: jnp.dtype, weights: Sequence[Weight], fp8_activations: bool) -> str | None:
@@ -67,26 +83,36 @@ def _takes_blocks(weight: QuantizedWeight, fp8_activations: bool) -> bool:
 
 
 def _sample(
-    choice: Choice, dtype: jnp.dtype, formats: tuple[str, ...], fp8_activations: bool, _: None
+    choice: Choice,
+    dtype: str,
+    matrices: list[list[Any]],
+    fp8_activations: bool,
+    activation: list[float] | None,
+    routing: list[int] | None,
+    tokens: int,
 ) -> list[jax.Array]:
-    """Routed experts in small tiles and a dense MLP in large ones, deep enough to reuse the kernel's stages."""
-    ops, rng, results = implementation(choice), np.random.default_rng(0), []
-    # The tensor cores sum small whole numbers exactly, so FP8 neurons are rounded alike by both versions.
-    x = jnp.asarray(rng.choice([-2, -1, 0, 1, 2], (130, 768)), dtype)
-    experts, shares = jnp.asarray(rng.integers(-1, 3, (9, 2)), jnp.int32), jnp.asarray(rng.random((9, 2)), jnp.float32)
-    activation = SwiGLU(1.702, 2.0, 1.0)
+    ops, x = implementation(choice), whole_numbers(0, (tokens, matrices[0][2]), dtype)
+    count, total, chosen = routing or (None, 0, 0)
+    weights = [
+        _random_weight(seed, count, *each[:3], tuple(each[3]), fp8_activations) for seed, each in enumerate(matrices)
+    ]
+    if activation is None:
+        return [jax.jit(ops.linear, static_argnums=2)(x, *weights, fp8_activations)]
+    if count is None:
+        return [jax.jit(ops.mlp, static_argnums=(2, 3))(x, MLPWeights(*weights), SwiGLU(*activation), fp8_activations)]
+    # Half of the tokens choose among this stack alone, so that even one token has work, and some tiles fill up.
+    rng = np.random.default_rng(0)
+    elsewhere = (np.arange(max(total, chosen)) >= count) & (np.arange(tokens)[:, None] % 2 == 0)
+    experts = (rng.random(elsewhere.shape) + elsewhere).argsort()[:, :chosen].astype(np.int32)
+    arrays = x, experts, rng.random(experts.shape, np.float32), MLPWeights(*weights)
+    return [jax.jit(ops.routed_mlp, static_argnums=(4, 5, 6))(*arrays, SwiGLU(*activation), total, fp8_activations)]
 
-    @jax.jit
-    def run(weights: MLPWeights) -> list[jax.Array]:
-        weights = jax.tree.map(
-            lambda array: jnp.round(array) if fp8_activations and array.itemsize == 1 else array, weights
-        )
-        first = jax.tree.map(lambda stack: stack[0], weights)
-        return [
-            ops.routed_mlp(x[:9], experts, shares, weights, activation, 4, fp8_activations),
-            ops.mlp(x, first, activation, fp8_activations),
-        ]
 
-    for name in formats:
-        results += run(random_experts(jax.random.key(0), name, 3, 768, 128))
-    return results
+@functools.partial(jax.jit, static_argnums=range(1, 7))
+def _random_weight(
+    seed: int, count: int | None, name: str, rows: int, columns: int, block: tuple[int, ...], whole: bool
+) -> Weight:
+    """`whole` rounds FP8 values to whole numbers, so that both versions' sums are exact and their neurons alike."""
+    stack = random_stack(jax.random.key(seed), count or 1, name, rows, columns, block)
+    stack = jax.tree.map(lambda array: jnp.round(array) if whole and array.itemsize == 1 else array, stack)
+    return stack if count else jax.tree.map(lambda array: array[0], stack)

@@ -4,6 +4,7 @@ import dataclasses
 import math
 from typing import NamedTuple
 
+from pallas_kernels import dispatch
 from pallas_kernels.matmul.quantized import AdaptedWeight, QuantizedWeight, Weight, activation_group
 from pallas_kernels.tuning import tunable
 
@@ -29,14 +30,14 @@ class Tiling(NamedTuple):
 @dataclasses.dataclass
 class Tiles:
     most_tokens: int = tunable(128, among=(64, 128), timed_by="matmul prefill")
-    band: int = tunable(7, among=(1, 5, 7, 13), timed_by="matmul prefill")  # coprime with 132, or blocks would idle
+    # Coprime with the SMs of every Hopper GPU (78, 114 and 132), or blocks would idle.
+    band: int = tunable(7, among=(1, 5, 7, 17), timed_by="matmul prefill")
     row_bytes: int = tunable(256, among=(128, 256), timed_by="matmul decode")  # of a weight, in a small tile's step
     most_stages: int = tunable(8, among=(2, 4, 8), timed_by="matmul decode")
     least_split: int = tunable(512, among=(256, 512, 1024), timed_by="matmul decode")  # columns
 
     least_tokens: int = 8
     small_tokens: int = 32  # up to here a product waits for memory, not for the tensor cores
-    multiprocessors: int = 132
     shared_bytes: int = 226 * 1024
     ranked_together: int = 256  # choices that are compared pair by pair
     gathered_rows: int = 16  # in one block of the gather
@@ -65,7 +66,7 @@ class Tiles:
 
         # Two slabs halve the traffic in x, and one makes twice the items.
         pairs = matrices == 1 and not small and features % (CONSUMERS * 2 * SLAB) == 0
-        slabs = 2 if pairs and busy * items(2) >= self.multiprocessors else 1
+        slabs = 2 if pairs and busy * items(2) >= dispatch.multiprocessors() else 1
         # Partial sums cost most in large tiles, and before an activation, which they push out of the kernel.
         splits = self._splits(busy * items(slabs), columns, depth, slack=1.2 if small and matrices == 1 else 1.5)
 
@@ -73,13 +74,13 @@ class Tiles:
         stage = CONSUMERS * matrices * slabs * SLAB * depth * weight_bytes + x_bytes
         staged_output = 0 if matrices == 1 else CONSUMERS * tokens * SLAB * (1 if fp8 else 2) + fp8 * _REDUCTION_BYTES
         stages = min(self.most_stages, int((self.shared_bytes - staged_output) // stage))
-        blocks = min(self.multiprocessors, tiles * items(slabs) * splits)
+        blocks = min(dispatch.multiprocessors(), tiles * items(slabs) * splits)
         return Tiling(tokens, slabs, depth, splits, stages, 1 if small else min(self.band, tiles), blocks)
 
     def _splits(self, items: int, columns: int, depth: int, slack: float) -> int:
         """The fewest splits that leave the busiest SM within `slack` times the least work that it could have."""
         counts = [count for count in range(2, columns // self.least_split + 1) if columns // depth % count == 0]
-        work = {count: math.ceil(items * count / self.multiprocessors) / count for count in (1, *counts)}
+        work = {count: math.ceil(items * count / dispatch.multiprocessors()) / count for count in (1, *counts)}
         return min(count for count in work if work[count] <= slack * min(work.values()))
 
 

@@ -47,7 +47,7 @@ def select_blocks(
             "which must be at least 0 and 1"
         )
     rule = xla.Rule(block_size, top_blocks, init_blocks, local_blocks)
-    choice = choose_selection(kernels, index_q, cache.index_keys, rule)
+    choice = choose_selection(kernels, index_q, cache.index_keys, page_table, rule)
     return _select(index_q, cache.index_keys, page_table, (starts, lengths, context), rule, choice)
 
 
@@ -74,7 +74,7 @@ def sparse_attention(
     shaped = blocks.ndim == 3 and blocks.size and blocks.shape[:2] == (len(q), kv_heads)
     if not shaped or not jnp.issubdtype(blocks.dtype, jnp.integer):
         raise ValueError(f"blocks must be integers [{len(q)}, {kv_heads}, chosen], got {blocks.dtype} {blocks.shape}")
-    choice = choose_attention(kernels, q, cache, block_size)
+    choice = choose_attention(kernels, q, cache, blocks, page_table, block_size)
     return _attend(
         q, cache._replace(index_keys=None), blocks, page_table, (starts, lengths, context), block_size, choice
     )

@@ -9,22 +9,29 @@ import numpy as np
 from jaxtyping import Array
 
 from pallas_kernels import dispatch
-from pallas_kernels.attention.pages import PAGE_SIZE, KVPages, empty_pages, number_format, write_pages
-from pallas_kernels.attention.selection import heads_obstacle
+from pallas_kernels.attention.packing import locate_tokens
+from pallas_kernels.attention.pages import PAGE_SIZE, KVPages, number_format
+from pallas_kernels.attention.selection import head_shapes, heads_obstacle, random_cache, random_tables
 from pallas_kernels.attention.tiles import HEAD_DIM
+from pallas_kernels.checking import Check
 from pallas_kernels.dispatch import Choice, Kernels
+from pallas_kernels.random_steps import MOST_PAGES, normal, step_size, whole_numbers
 from pallas_kernels.sparse import xla
 from pallas_kernels.sparse.tiles import BAND, MAX_TOP_BLOCKS
 
 
-def choose_selection(kernels: Kernels, index_q: Array, index_keys: Array, rule: xla.Rule) -> Choice:
-    settings = rule, *index_q.shape[1:], jnp.dtype(index_q.dtype), number_format(index_keys)
-    return dispatch.select("block selection", kernels, _selection_obstacle, _selection_sample, settings)
+def choose_selection(kernels: Kernels, index_q: Array, index_keys: Array, page_table: Array, rule: xla.Rule) -> Choice:
+    (tokens, heads, dim), dtype = index_q.shape, jnp.dtype(index_q.dtype)
+    check = Check("block selection", _selection_sample, (rule, heads, dtype.name), step_size(tokens, *page_table.shape))
+    return dispatch.select(check, kernels, _selection_obstacle(rule, heads, dim, dtype, number_format(index_keys)))
 
 
-def choose_attention(kernels: Kernels, q: Array, cache: KVPages, block_size: int) -> Choice:
-    settings = block_size, q.shape[2], q.shape[1] // cache.keys.shape[1], jnp.dtype(q.dtype), cache.dtype
-    return dispatch.select("sparse attention", kernels, _attention_obstacle, _attention_sample, settings)
+def choose_attention(
+    kernels: Kernels, q: Array, cache: KVPages, blocks: Array, page_table: Array, block_size: int
+) -> Choice:
+    shapes = *head_shapes(q, cache), blocks.shape[2]
+    check = Check("sparse attention", _attention_sample, shapes, step_size(len(q), *page_table.shape))
+    return dispatch.select(check, kernels, heads_obstacle(q, cache) or _block_obstacle(block_size))
 
 
 def implementation(choice: Choice) -> ModuleType:
@@ -48,40 +55,28 @@ def _selection_obstacle(rule: xla.Rule, heads: int, dim: int, dtype: jnp.dtype, 
     return _block_obstacle(rule.block_size)
 
 
-def _attention_obstacle(block_size: int, dim: int, group: int, dtype: jnp.dtype, stored: jnp.dtype) -> str | None:
-    return heads_obstacle(dim, group, dtype, stored) or _block_obstacle(block_size)
-
-
 def _block_obstacle(block_size: int) -> str | None:
     return None if block_size == PAGE_SIZE else f"the kernels need blocks of {PAGE_SIZE} positions, not {block_size}"
 
 
 def _selection_sample(
-    choice: Choice, rule: xla.Rule, heads: int, dim: int, dtype: jnp.dtype, stored: jnp.dtype
+    choice: Choice, rule: list[int], heads: int, dtype: str, tokens: int, rows: int, width: int
 ) -> list[Array]:
-    """A prefill and a decode, well past the budget. Whole numbers make the scores exact, and often tied."""
-    rng, width = np.random.default_rng(0), rule.top_blocks + 20
-    q = jnp.asarray(rng.integers(-1, 2, (40, heads, dim)), dtype)
-    keys = jnp.asarray(rng.integers(-1, 2, (width, 1, PAGE_SIZE, dim)), stored)
-    select = jax.jit(functools.partial(implementation(choice).select_blocks, rule=rule))
-    return [select(q[:tokens], keys, *tables) for tokens, tables in _sample_steps(rng, width)]
+    q = whole_numbers(0, (tokens, heads, HEAD_DIM), dtype)
+    keys = whole_numbers(1, (min(rows * width, MOST_PAGES), 1, PAGE_SIZE, HEAD_DIM), dtype)
+    select = jax.jit(functools.partial(implementation(choice).select_blocks, rule=xla.Rule(*rule)))
+    return [select(q, keys, *random_tables(tokens, rows, width))]
 
 
 def _attention_sample(
-    choice: Choice, block_size: int, dim: int, group: int, dtype: jnp.dtype, stored: jnp.dtype
+    choice: Choice, heads: int, kv_heads: int, dtype: str, stored: str, chosen: int, tokens: int, rows: int, width: int
 ) -> list[Array]:
-    """A prefill and a decode, whose lists have padding and blocks in the future."""
-    rng, width = np.random.default_rng(0), 4
-    q = jnp.asarray(rng.normal(size=(40, group, dim)), dtype)
-    k, v = jnp.asarray(rng.normal(size=(2, width * PAGE_SIZE, 1, dim)), dtype)
-    cache = jax.jit(write_pages)(empty_pages(width, 1, dim, stored), k, v, *np.divmod(np.arange(len(k)), PAGE_SIZE))
-    blocks = rng.random((len(q), 1, width + 1)).argsort()[..., :3].astype(np.int32) - 1
-    attend = jax.jit(functools.partial(implementation(choice).sparse_attention, block_size=block_size))
-    return [attend(q[:tokens], cache, blocks[:tokens], *tables) for tokens, tables in _sample_steps(rng, width)]
-
-
-def _sample_steps(rng: np.random.Generator, width: int) -> list[tuple[int, tuple[np.ndarray, ...]]]:
-    """Tokens and tables for a long row that crosses into its last page, a gap, a short row and a padding row."""
-    table, context = rng.random((3, width)).argsort(), [(width - 1) * PAGE_SIZE - 20, 130, 0]
-    steps = (40, [0, 36, 40], [35, 4, 0]), (3, [0, 1, 2], [1, 1, 0])
-    return [(tokens, tuple(np.array(x, np.int32) for x in (table, *spans, context))) for tokens, *spans in steps]
+    """Each token chooses its own block and random earlier ones. Where those are too few, its list is padded."""
+    table, *spans = random_tables(tokens, rows, width)
+    q, cache = normal(0, (tokens, heads, HEAD_DIM), dtype), random_cache(table.size, kv_heads, dtype, stored)
+    own = np.asarray(locate_tokens(tokens, *map(jnp.asarray, spans))[1])[:, None, None] // PAGE_SIZE
+    block = np.arange(max(width, chosen))
+    noise = np.random.default_rng(0).random((tokens, kv_heads, len(block)), np.float32)
+    blocks = np.sort((noise + (block > own) - (block == own)).argsort()[..., :chosen]).astype(np.int32)
+    attend = jax.jit(functools.partial(implementation(choice).sparse_attention, block_size=PAGE_SIZE))
+    return [attend(q, cache, np.where(blocks <= own, blocks, -1), table, *spans)]

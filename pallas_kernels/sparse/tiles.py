@@ -20,15 +20,13 @@ class Tiles:
     # Pages in shared memory. Two prefill blocks share a multiprocessor, and a decode block has one to itself.
     select_prefill_stages: int = 2
     select_decode_stages: int = tunable(4, among=(3, 4, 6), timed_by="sparse select decode")
-    # As many as one step of the merge can take. Memory sets the pace, so the four idle multiprocessors cost nothing.
+    # As many as one step of the merge can take. Memory sets the pace, so a few idle multiprocessors cost nothing.
     select_decode_blocks: int = 2 * BAND
 
     # Tokens whose partial results exist at once in a prefill. More of them share each page that is loaded.
     prefill_tokens: int = tunable(2048, among=(512, 1024, 2048), timed_by="sparse attention prefill")
     # The most visits that a prefill block owns.
     prefill_visits: int = tunable(128, among=(32, 64, 128), timed_by="sparse attention prefill")
-
-    multiprocessors: int = 132
 
 
 TILES = Tiles()

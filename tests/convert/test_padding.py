@@ -28,7 +28,9 @@ def test_the_logits_stay_the_same(name, restated, tmp_path):
 
 
 def test_only_the_rescaled_tensors_become_float32(tmp_path):
-    before, after = (open_checkpoint(each).tensors for each in (SMALL_HYBRID, pad_checkpoint(SMALL_HYBRID, tmp_path / "p")))
+    before, after = (
+        open_checkpoint(each).tensors for each in (SMALL_HYBRID, pad_checkpoint(SMALL_HYBRID, tmp_path / "p"))
+    )
     changed = {name.split(".")[-2] for name in before if before[name].dtype != after[name].dtype}
     assert changed == {"input_layernorm", "post_attention_layernorm", "norm", "q_proj", "out_proj"}
 

@@ -8,7 +8,8 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from pallas_kernels.attention import cpu, empty_pages, paged_decode, paged_prefill, selection, write_pages, xla
+from pallas_kernels import dispatch
+from pallas_kernels.attention import cpu, empty_pages, paged_decode, paged_prefill, write_pages, xla
 from pallas_kernels.attention.tiles import TILES
 from tests.interpreter import needs_pallas, race_free
 from tests.kernels.forms import gpu_forms
@@ -29,7 +30,8 @@ def kernels(request):
 def retile(monkeypatch):
     """Set tile sizes, which are read when an op is traced. `xla_pages` is the XLA version's pages a step."""
 
-    def apply(xla_pages=1, **sizes):
+    def apply(xla_pages=1, multiprocessors=132, **sizes):
+        monkeypatch.setattr(dispatch, "multiprocessors", lambda: multiprocessors)
         monkeypatch.setattr(xla, "PAGES_PER_STEP", xla_pages)
         monkeypatch.setattr(cpu, "SPAN_PAGES", xla_pages + 1)
         for name, size in sizes.items():
@@ -159,12 +161,35 @@ def test_tables_out_of_range_are_clipped(kernels):
 
 @pytest.mark.interpreted
 @needs_pallas
-@pytest.mark.parametrize("phase", ["prefill", "decode"])
-def test_the_kernels_pass_the_check_that_auto_makes(phase):
-    settings = phase, 128, 1, jnp.dtype(BF16), jnp.dtype(BF16)
-    with race_free():
-        found, expected = (np.asarray(selection._sample(choice, *settings)) for choice in ("pallas", "xla"))
-    assert np.linalg.norm(found - expected) < BOUND * np.linalg.norm(expected)
+@pytest.mark.filterwarnings("ignore:.* encountered in matmul")
+@pytest.mark.parametrize("stored", [BF16, E4M3])
+def test_what_a_page_holds_past_its_last_token_changes_no_bit(stored, monkeypatch):
+    """wgmma takes whole pages, so unwritten keys do overflow their own scores, which a select then replaces."""
+    rng, matmul, finite = np.random.default_rng(0), np.matmul, []
+    q, k, v = rng.normal(size=(3, 5, 1, 128)).astype(BF16)
+    table, zero, five = np.zeros((1, 1), np.int32), np.zeros(1, np.int32), np.full(1, 5, np.int32)
+
+    def watched(*operands, **options):
+        result = matmul(*operands, **options)
+        finite.append(np.isfinite(result).all())
+        return result
+
+    def attend(fill):
+        finite.clear()
+        cache = jax.tree.map(fill, empty_pages(1, 1, 128, stored))
+        cache = write_pages(cache, k, v, np.zeros(5, np.int32), np.arange(5))
+        with race_free():
+            prefill = paged_prefill(q, cache, table, zero, five, zero, kernels="pallas")
+            results = jax.device_get((prefill, paged_decode(q[4:], cache, table, five, kernels="pallas")))
+        return np.concatenate(results), all(finite)
+
+    monkeypatch.setattr(np, "matmul", watched)
+    clean, clean_was_finite = attend(lambda zeros: zeros)
+    dirty, dirty_was_finite = attend(
+        lambda x: jnp.asarray(np.frombuffer(rng.bytes(x.nbytes), x.dtype).reshape(x.shape))
+    )
+    assert (clean_was_finite, dirty_was_finite) == (True, False)
+    assert clean.tobytes() == dirty.tobytes()
 
 
 @pytest.mark.parametrize(("dtype", "stored", "bound"), [(F32, F32, 1e-5), (BF16, jnp.float8_e4m3fnuz, BOUND)])

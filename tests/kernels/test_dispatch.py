@@ -5,11 +5,10 @@ import types
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 import pytest
 
 from pallas_kernels import dispatch
-from pallas_kernels.lightning import lightning_decode, select_kernels, selection, xla
+from pallas_kernels.lightning import lightning_decode, select_kernels
 from tests.interpreter import needs_pallas, race_free
 
 RELEASED = {"head_dim": 128, "dtype": jnp.bfloat16}
@@ -20,22 +19,10 @@ def gpu(kind):
 
 
 @pytest.fixture(autouse=True)
-def _forget_choices(caplog):
+def _forget_choices(caplog, monkeypatch):
     caplog.set_level(logging.INFO, dispatch.logger.name)
-    dispatch._select.cache_clear()
-    yield
-    dispatch._select.cache_clear()
-
-
-@pytest.fixture
-def cpu_as_hopper(monkeypatch):
-    """Lets "auto" go as far as checking the kernels, in the interpreter."""
-    monkeypatch.setattr(dispatch, "_device_obstacle", lambda kind: None)
-
-
-def replace_kernels(monkeypatch, **ops):
-    kernels = types.SimpleNamespace(**{"prefill": xla.prefill, "decode": xla.decode} | ops)
-    monkeypatch.setattr(selection, "implementation", lambda choice: xla if choice == "xla" else kernels)
+    monkeypatch.setattr(dispatch, "_failures", {})
+    dispatch._log_once.cache_clear()
 
 
 @needs_pallas
@@ -81,41 +68,27 @@ def test_no_version_takes_integers():
 
 
 @needs_pallas
-@pytest.mark.usefixtures("cpu_as_hopper")
-def test_auto_checks_the_kernels_once_even_under_jit(caplog):
-    x, index = jnp.ones((1, 1, 128), jnp.bfloat16), jnp.zeros(1, jnp.int32)
-    with race_free() as launches:
+@pytest.mark.interpreted
+def test_an_op_by_itself_is_checked_at_its_first_call_even_under_jit(caplog, monkeypatch):
+    """The child interprets the real kernel."""
+    ran, run_checks = [], dispatch.run_checks
+    monkeypatch.setattr(dispatch, "_device_obstacle", lambda kind: None)
+    monkeypatch.setattr(dispatch, "run_checks", lambda checks, device: ran.extend(checks) or run_checks(checks, device))
+    for rows in (2, 5):
+        x, index = jnp.ones((rows, 1, 128), jnp.bfloat16), jnp.zeros(rows, jnp.int32)
         traced = jax.jit(lightning_decode).trace(x, x, x, jnp.ones(1), jnp.ones((1, 1, 128, 128)), index, index)
-        checked = len(launches)
-        assert select_kernels("auto", **RELEASED) == "pallas"
-        assert len(launches) == checked
-    assert "callback" in str(traced.jaxpr)
+        assert "callback" in str(traced.jaxpr)
+    assert [(check.shapes, check.step) for check in ran] == [(("decode", 1, "bfloat16"), (2, 2))]
     assert "lightning attention: Pallas" in caplog.text
 
 
-def _keys_as_values(q, k, v, *rest):
-    return xla.prefill(q, k, k, *rest)
-
-
-def _nan_state(*inputs):
-    out, pool = xla.decode(*inputs)
-    return out, pool.at[0, 0, 0, 0].set(np.nan)
-
-
-def _crash(*inputs):
-    raise RuntimeError("no kernel image")
-
-
 @needs_pallas
-@pytest.mark.usefixtures("cpu_as_hopper")
-@pytest.mark.parametrize(
-    ("ops", "cause"),
-    [({"prefill": _keys_as_values}, "disagree"), ({"decode": _nan_state}, "disagree"), ({"prefill": _crash}, "image")],
-)
-def test_auto_warns_and_takes_xla_when_a_kernel_is_wrong(ops, cause, monkeypatch):
-    replace_kernels(monkeypatch, **ops)
-    with pytest.warns(RuntimeWarning, match=f"falls back to XLA.*{cause}"):
-        assert select_kernels("auto", **RELEASED) == "xla"
+@pytest.mark.parametrize("count", [78, 114])
+def test_the_sms_are_those_of_the_device(count):
+    device = jax.sharding.AbstractDevice("NVIDIA H20", count, "gpu")
+    with jax.sharding.use_abstract_mesh(jax.sharding.AbstractMesh((1,), ("gpu",), abstract_device=device)):
+        assert dispatch.multiprocessors() == count
+    assert dispatch.multiprocessors() == 132
 
 
 @needs_pallas

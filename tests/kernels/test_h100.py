@@ -7,6 +7,7 @@ the table in `docs/kernels.md`.
 import dataclasses
 import functools
 import sys
+from unittest import mock
 
 import jax
 import numpy as np
@@ -19,6 +20,8 @@ from minimax_jax.planning.gpus import GPUS
 from tests import h100
 
 PEAK_FLOPS = 989e12
+WARP_SPECIALISED = ("attention_prefill", "gated_matmul", "grouped_matmul")
+SIZED_BY_THE_GPU = {"attention": "decode: batch 32", "sparse": "select decode", "matmul": "M3 experts, 64 tokens"}
 
 
 def compile_cases(op, part=""):
@@ -53,10 +56,42 @@ def test_every_size_compiles_with_wgmma_and_no_spill(op, record_property):
         assert result["launches"], case.name
         assert result["aliased"] == result["updated"], case.name
         assert not any(kernel.spilled_bytes or kernel.serialised for kernel in kernels), (case.name, kernels)
+        for kernel in kernels:
+            assert_registers_can_be_traded(kernel)
         # A kernel is listed under the first case that needs it.
         if case.flops and len(kernels) == result["launches"]:
             assert any(kernel.wgmma for kernel in kernels), (case.name, kernels)
     assert any(kernel["wgmma"] for result in found.values() for kernel in result["kernels"])
+
+
+def assert_registers_can_be_traded(kernel):
+    """One warpgroup gives registers up, and the others take them. A GPU waits for ever for any that the block lacks."""
+    assert bool(kernel.traded_registers) == (kernel.name in WARP_SPECIALISED), kernel
+    if kernel.traded_registers:
+        fewer, more = kernel.traded_registers["dec"], kernel.traded_registers["inc"]
+        assert (kernel.warpgroups, kernel.registers) == (3, 168), kernel
+        assert fewer <= kernel.registers <= more, kernel
+        assert fewer + 2 * more <= 3 * kernel.registers, kernel
+
+
+def grids_on(gpu):
+    from jax.experimental.pallas import mosaic_gpu
+
+    mesh = jax.sharding.Mesh(np.array(h100.devices(gpu=gpu)), ("gpu",))
+    with (
+        mock.patch.object(mosaic_gpu, "kernel", wraps=mosaic_gpu.kernel) as spy,
+        jax.sharding.use_abstract_mesh(mesh.abstract_mesh),
+    ):
+        for op, name in SIZED_BY_THE_GPU.items():
+            case = next(case for case in cases(op, "shards") if name in case.name)
+            jax.eval_shape(functools.partial(case.function, kernels="pallas"), *jax.eval_shape(case.arguments))
+    return {call.kwargs.get("kernel_name") or call.args[0].__name__: call.kwargs["grid"] for call in spy.call_args_list}
+
+
+@pytest.mark.h100
+def test_grids_follow_the_sms_of_the_gpu():
+    grids = h100.isolated(grids_on, "h20")
+    assert (grids["grouped_matmul"], grids["_attention_splits"], grids["sparse_scores"]) == ([78], [2 * 78], [78])
 
 
 def test_a_missing_compiler_skips_unless_it_is_required(monkeypatch):

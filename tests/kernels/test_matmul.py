@@ -10,6 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
+from pallas_kernels import dispatch
 from pallas_kernels.matmul import MLPWeights, QuantizedWeight, SwiGLU, linear, mlp, routed_mlp
 from pallas_kernels.matmul.tiles import TILES
 from tests.interpreter import needs_pallas, race_free
@@ -31,7 +32,8 @@ E2M1 = np.array([0, 0.5, 1, 1.5, 2, 3, 4, 6, -0.0, -0.5, -1, -1.5, -2, -3, -4, -
 def _small_gpu():
     """On this, small arrays make blocks take several items, reuse stages, split columns and leave a band short."""
     with pytest.MonkeyPatch.context() as patch:
-        for name, value in {"multiprocessors": 3, "most_stages": 2, "least_split": 128, "band": 5}.items():
+        patch.setattr(dispatch, "multiprocessors", lambda: 3)
+        for name, value in {"most_stages": 2, "least_split": 128, "band": 5}.items():
             patch.setattr(TILES, name, value)
         yield
 

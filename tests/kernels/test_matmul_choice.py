@@ -9,11 +9,11 @@ import numpy as np
 import pytest
 
 from pallas_kernels.dispatch import Unsupported
-from pallas_kernels.matmul import MLPWeights, QuantizedWeight, linear, mlp, routed_mlp, selection
+from pallas_kernels.matmul import MLPWeights, QuantizedWeight, linear, mlp, routed_mlp
 from pallas_kernels.matmul.random_weights import random_matrix
 from pallas_kernels.matmul.routing import route
 from pallas_kernels.matmul.tiles import TILES
-from tests.interpreter import needs_pallas, race_free
+from tests.interpreter import needs_pallas
 
 X = np.ones((2, 128), jnp.bfloat16)
 PLAIN = np.ones((128, 128), jnp.bfloat16)
@@ -104,13 +104,3 @@ def test_every_tunable_size_covers_the_columns_and_leaves_room_to_load_ahead(nam
             tiling = tiles.tiling(weight, matrices, tiles.tokens(tokens), 8, 1, fp8=False)
             assert columns % (tiling.depth * tiling.splits) == 0
             assert tiling.stages >= 2
-
-
-@pytest.mark.interpreted
-@needs_pallas
-def test_the_sample_that_auto_checks_passes_with_fp8_activations():
-    settings = jnp.dtype(jnp.bfloat16), ("FP8 blocks",), True, None
-    with race_free():
-        actual = jax.device_get(selection._sample("pallas", *settings))
-    for kernel, xla in zip(actual, selection._sample("xla", *settings), strict=True):
-        assert np.linalg.norm(kernel - xla) < 0.005 * np.linalg.norm(xla)

@@ -11,7 +11,7 @@ import pytest
 from pallas_kernels import dispatch
 from pallas_kernels.attention import PAGE_SIZE, empty_pages
 from pallas_kernels.attention import tiles as paged_tiles
-from pallas_kernels.sparse import select_blocks, selection, sparse_attention, xla
+from pallas_kernels.sparse import select_blocks, sparse_attention
 from pallas_kernels.sparse.tiles import TILES
 from tests.interpreter import needs_pallas, race_free
 from tests.kernels.forms import gpu_forms
@@ -29,10 +29,11 @@ both = pytest.mark.parametrize(
 def _small_gpu():
     """So that small inputs are split every way that large ones are, and blocks meet several tiles, runs and pages."""
     with pytest.MonkeyPatch.context() as patch:
-        sizes = {"select_prefill_pages": 3, "select_decode_pages": 1, "prefill_tokens": 16, "multiprocessors": 3}
+        sizes = {"select_prefill_pages": 3, "select_decode_pages": 1, "prefill_tokens": 16}
         for name, value in sizes.items():
             patch.setattr(TILES, name, value)
-        patch.setattr(paged_tiles.TILES, "multiprocessors", 12)
+        patch.setattr(dispatch, "multiprocessors", lambda: 3)
+        patch.setattr(paged_tiles.TILES, "decode_blocks", lambda itemsize: 8)
         yield
 
 
@@ -177,20 +178,6 @@ def test_the_kernels_name_what_they_cannot_take(op, changes, message):
     jax.eval_shape(functools.partial(call, "auto", **changes))
     with pytest.raises(dispatch.Unsupported, match=message):
         call("pallas", **changes)
-
-
-@pytest.mark.interpreted
-@needs_pallas
-@pytest.mark.parametrize(
-    ("sample", "settings"),
-    [
-        (selection._selection_sample, (xla.Rule(PAGE_SIZE, 2, 0, 1), 2, DIM, BF16, BF16)),
-        (selection._attention_sample, (PAGE_SIZE, DIM, 2, BF16, E4M3)),
-    ],
-    ids=["selection", "attention"],
-)
-def test_the_kernels_pass_the_check_that_auto_makes(sample, settings):
-    assert dispatch._disagreement(lambda choice: sample(choice, *settings), "cpu") is None
 
 
 @gpu_forms()

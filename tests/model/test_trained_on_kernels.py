@@ -27,7 +27,9 @@ RECALL = [
 def first_layers(source, destination, count):
     """A Hugging Face folder's first layers, or all of them if `count` is None."""
     shutil.copytree(source, destination)
-    config, index = (json.loads((source / name).read_text()) for name in ("config.json", "model.safetensors.index.json"))
+    config, index = (
+        json.loads((source / name).read_text()) for name in ("config.json", "model.safetensors.index.json")
+    )
     kinds = config["attn_type_list"][:count]
     kept = {
         name: shard
@@ -51,7 +53,9 @@ def compare(exact, narrow, messages, count, record_property, **options):
     tokens = result.prompt_token_ids + reply[:-1]
     expected = reference.logits(tokens)
     for kernels in ("xla", "pallas"):
-        logits = logits_by_phase(small_llm(narrow, dtype="bfloat16", kernels=kernels, **SIZES, **options), tokens, prompt)
+        logits = logits_by_phase(
+            small_llm(narrow, dtype="bfloat16", kernels=kernels, **SIZES, **options), tokens, prompt
+        )
         errors = [float(np.median(part)) for part in np.split(relative_errors(logits, expected), [prompt])]
         record_property(f"{kernels}: median errors of {prompt} prefilled and {count - 1} decoded tokens", errors)
     return reply, logits[prompt - 1 :].argmax(-1).tolist(), errors

@@ -12,6 +12,7 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxtyping import Array, Float, Float32, Int32
 
+from pallas_kernels import dispatch
 from pallas_kernels.attention.hopper.merge_kernel import merge_splits
 from pallas_kernels.attention.hopper.page_loop import Scalar, Scratch, attend_pages, in_groups, store_transposed
 from pallas_kernels.attention.pages import PAGE_SIZE, KVPages
@@ -33,7 +34,7 @@ def paged_decode(
     groups = in_groups(q, cache.keys.shape[1])
     rows, kv_heads, group, _ = groups.shape
     # As many blocks as are resident at once, unless even a full table would leave some idle.
-    resident = TILES.multiprocessors * TILES.decode_blocks(cache.dtype.itemsize)
+    resident = dispatch.multiprocessors() * TILES.decode_blocks(cache.dtype.itemsize)
     blocks = min(resident, pl.cdiv(page_table.size * kv_heads, TILES.decode_pages))
     line = Line.build(jnp.repeat(-(-ends // PAGE_SIZE), kv_heads), blocks, TILES.decode_pages)
     slots = (blocks + rows * kv_heads, group)

@@ -1,6 +1,6 @@
 """The grouped matmul kernel. It computes `weight @ x.T`, so that a tile may hold as few as 8 tokens.
 
-One block     stays on its SM and takes every 132nd item. An item is one tile of 8 to 128 tokens times 128 or 256 rows
+One block     stays on its SM and takes items in turn. An item is one tile of 8 to 128 tokens times 128 or 256 rows
               of its expert's matrix, or times 128 rows of both the gate and the up matrix. One warpgroup loads, and
               two multiply, each its own slabs of 64 rows, so that one keeps the tensor cores busy while the other
               widens, scales or stores.

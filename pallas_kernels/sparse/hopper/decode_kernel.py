@@ -13,6 +13,7 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxtyping import Array, Float, Float32, Int32
 
+from pallas_kernels import dispatch
 from pallas_kernels.attention.hopper.merge_kernel import merge_splits
 from pallas_kernels.attention.hopper.page_loop import Scalar, Scratch, attend_pages, in_groups, store_transposed
 from pallas_kernels.attention.packing import PerRow, locate_tokens
@@ -36,7 +37,7 @@ def attend_by_token(
 ) -> Float32[Array, "tokens heads dim"]:
     tokens, kv_heads, chosen = blocks.shape
     groups, pairs = in_groups(q, kv_heads), tokens * kv_heads
-    resident = TILES.multiprocessors * TILES.decode_blocks(cache.dtype.itemsize)
+    resident = dispatch.multiprocessors() * TILES.decode_blocks(cache.dtype.itemsize)
     parts = pl.cdiv(chosen, pl.cdiv(chosen, max(resident // pairs, 1)))  # so that none is left with nothing
     slots = (pairs * parts, groups.shape[2])
 

@@ -20,6 +20,7 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxtyping import Array, Float, Float32, Int32
 
+from pallas_kernels import dispatch
 from pallas_kernels.attention.hopper.page import PAGE, TO_EXPONENT, clear_tail
 from pallas_kernels.attention.hopper.page_loop import Scalar, in_groups
 from pallas_kernels.attention.packing import PerRow
@@ -59,7 +60,8 @@ def attend_by_page(
     kv_heads, visits = blocks.shape[1], sort_visits(blocks, page_table.shape[1], starts, lengths, context)
     groups, (chunks, size, _, _), count = in_groups(q, kv_heads), visits.seen.shape, visits.slots.shape[1]
     group = groups.shape[2]
-    owned = min(TILES.prefill_visits, max(BAND // group, pl.next_power_of_2(count // (2 * TILES.multiprocessors) + 1)))
+    even_share = pl.next_power_of_2(count // (2 * dispatch.multiprocessors()) + 1)
+    owned = min(TILES.prefill_visits, max(BAND // group, even_share))
 
     def sparse_visits(*refs: Ref) -> None:
         _visits(size, owned, *refs)

@@ -25,6 +25,7 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxtyping import Array, Float, Float32, Int32
 
+from pallas_kernels import dispatch
 from pallas_kernels.attention.packing import PerRow
 from pallas_kernels.dispatch import launcher
 from pallas_kernels.line import Line, Scalar
@@ -68,9 +69,11 @@ def _launch(
 ) -> Int32[Array, "tiles queries places"]:
     count, queries, dim = tiles.q.shape
     if decode_heads:
-        resident, least, stages = TILES.select_decode_blocks, TILES.select_decode_pages, TILES.select_decode_stages
+        resident = min(TILES.select_decode_blocks, dispatch.multiprocessors())
+        least, stages = TILES.select_decode_pages, TILES.select_decode_stages
     else:
-        resident, least, stages = 2 * TILES.multiprocessors, TILES.select_prefill_pages, TILES.select_prefill_stages
+        resident = 2 * dispatch.multiprocessors()
+        least, stages = TILES.select_prefill_pages, TILES.select_prefill_stages
     blocks = min(resident, pl.cdiv(count * page_table.shape[1], least))
     line, places = Line.build(tiles.own.max(1) + 1, blocks, least), pl.cdiv(rule.top_blocks, 8) * 8
     # The choice reads whole lists, and so past a tile's last slot.
