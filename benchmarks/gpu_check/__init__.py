@@ -1,1 +1,1 @@
-"""`make gpu-check`: check every kernel and every family on the GPU at hand, then time the kernels."""
+"""`make gpu-check`: check every kernel and every family on the GPU at hand, then time steps and ops."""

@@ -16,6 +16,8 @@ class Case:
     """Makes seeded random inputs. It can be traced, so `jax.eval_shape` gives their shapes at no cost."""
     function: Callable[..., Any]
     """Runs the public op on those, with the keyword `kernels`."""
+    variant: str = ""
+    """A number format that has code of its own in the op's kernels, and so can be wrong while the others are right."""
     in_place: int | None = None
     """The argument that the op updates, if any. It is donated, and the op then returns `(result, updated)`."""
     bytes: int

@@ -34,7 +34,8 @@ def measure(call: Callable[[], object], wait: Callable[[object], object]) -> dic
     if not on_gpu() or not _has_profiler():
         return {"ms": wall_ms, "wall_ms": wall_ms, "clock": "wall"}
     kernel_ms = statistics.median(_kernel_ms(lambda: wait(call())) for _ in range(max(repeats, 1)))
-    return {"ms": kernel_ms, "wall_ms": wall_ms, "clock": "kernels"}
+    # The profiler can miss a call's kernels, and then gives no time at all.
+    return {"ms": kernel_ms or wall_ms, "wall_ms": wall_ms, "clock": "kernels" if kernel_ms else "wall"}
 
 
 def _kernel_ms(run: Callable[[], object]) -> float:

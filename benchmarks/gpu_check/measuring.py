@@ -11,56 +11,56 @@ import jax.numpy as jnp
 from benchmarks.gpu_check import clock
 from benchmarks.gpu_check.case import Case, Peer
 from benchmarks.gpu_check.cases import Sizes, cases
-from benchmarks.gpu_check.workers import Result, describe
-from pallas_kernels import dispatch
+from benchmarks.gpu_check.workers import Ready, Result, describe
+
+_WORK = ("bytes", "flops", "fp8", "target_ms", "target_bandwidth")
 
 
-def machine() -> Result:
-    """The device, and the limits measured on it: a copy's bytes read and written, and square products' arithmetic."""
-    kind = jax.devices()[0].device_kind
-    dispatch.narrow("pallas", kind)
+def measure_limits(ready: Ready) -> Result:
+    """A copy's bytes read and written, and square products' arithmetic."""
     numbers, side = (2**29, 8192) if clock.on_gpu() else (2**22, 256)
 
-    def per_second(amount: int, function: Callable[..., jax.Array], *arrays: jax.Array) -> float:
-        call = functools.partial(jax.jit(function), *arrays)
-        call().block_until_ready()
-        return 1000 * amount / float(clock.measure(call, jax.block_until_ready)["ms"])
+    def product(a: jax.Array, b: jax.Array) -> jax.Array:
+        return jnp.dot(a, b.T, preferred_element_type=jnp.bfloat16)
 
-    def product(dtype: Any) -> float:
-        a, b = jax.random.normal(jax.random.key(0), (2, side, side)).astype(dtype)
-        return per_second(2 * side**3, lambda a, b: jnp.dot(a, b.T, preferred_element_type=jnp.bfloat16), a, b)
+    def prepare(function: Callable[..., jax.Array], *shapes: jax.ShapeDtypeStruct) -> Callable[[], float]:
+        def draw() -> list[jax.Array]:
+            return [jax.random.normal(jax.random.key(seed), x.shape).astype(x.dtype) for seed, x in enumerate(shapes)]
 
+        make, compiled = jax.jit(draw).lower().compile(), jax.jit(function).lower(*shapes).compile()
+
+        def seconds() -> float:
+            call = functools.partial(compiled, *make())
+            call().block_until_ready()
+            return float(clock.measure(call, jax.block_until_ready)["ms"]) / 1000
+
+        return seconds
+
+    copy = prepare(jnp.negative, jax.ShapeDtypeStruct((numbers,), jnp.float32))
+    wide, narrow = (
+        prepare(product, *[jax.ShapeDtypeStruct((side, side), dtype)] * 2)
+        for dtype in (jnp.bfloat16, jnp.float8_e4m3fn)
+    )
+    ready()
     return {
-        "device": kind,
-        "interpreted": not clock.on_gpu(),
-        "jax": jax.__version__,
-        "bytes_per_second": per_second(8 * numbers, jnp.negative, jax.random.normal(jax.random.key(0), (numbers,))),
-        "flops": product(jnp.bfloat16),
-        "fp8_flops": product(jnp.float8_e4m3fn),
+        "bytes_per_second": 8 * numbers / copy(),
+        "flops": 2 * side**3 / wide(),
+        "fp8_flops": 2 * side**3 / narrow(),
     }
 
 
-def precompile(op: str, sizes: Sizes, name: str) -> Result:
-    """Fill the compilation cache. Many workers can do this at once, whereas only one may time."""
+def check(ready: Ready, op: str, sizes: Sizes, name: str) -> Result:
+    return _compare(ready, _find(op, sizes, name))[0]
+
+
+def check_and_time(ready: Ready, op: str, sizes: Sizes, name: str, with_rivals: bool = True) -> Result:
+    """A wrong result is not timed. A rival that fails is reported, and costs the case nothing else."""
     case = _find(op, sizes, name)
-    jax.jit(case.arguments).lower().compile()
-    for kernels in ("pallas", "xla"):
-        _jit(case, kernels).lower(*jax.eval_shape(case.arguments)).compile()
-    return {}
-
-
-def check(op: str, sizes: Sizes, name: str) -> Result:
-    case = _find(op, sizes, name)
-    return _judge(case, *(_Call(case, kernels)() for kernels in ("pallas", "xla")))
-
-
-def check_and_time(op: str, sizes: Sizes, name: str, with_rivals: bool = True) -> Result:
-    """A rival that fails is reported, and costs the case nothing else."""
-    case = _find(op, sizes, name)
-    ours, xla = _Call(case, "pallas"), _Call(case, "xla")
-    xla.arguments = ours.copy_of_arguments()
-    result = _judge(case, ours(), xla())
-    result |= {"pallas": clock.measure(ours, jax.block_until_ready), "rivals": {}}
+    result, ours, xla = _compare(ready, case)
+    if "failed" in result:
+        return result
+    result |= {"work": {key: getattr(case, key) for key in _WORK}, "rivals": {}}
+    result["pallas"] = clock.measure(ours, jax.block_until_ready)
     if with_rivals:
         result["rivals"]["XLA"] = clock.measure(xla, jax.block_until_ready)
         result["rivals"] |= {peer: _time_peer(case.peers[peer], xla.arguments) for peer in case.peers}
@@ -71,15 +71,9 @@ class _Call:
     """Runs a case again and again, handing back to it the argument that it updates."""
 
     def __init__(self, case: Case, kernels: str) -> None:
-        self.case, self.function = case, _jit(case, kernels)
-
-    @functools.cached_property
-    def arguments(self) -> list[Any]:
-        return list(jax.jit(self.case.arguments)())
-
-    def copy_of_arguments(self) -> list[Any]:
-        donated = self.case.in_place
-        return [jax.tree.map(jnp.copy, x) if place == donated else x for place, x in enumerate(self.arguments)]
+        self.case, self.arguments = case, list[Any]()
+        jitted = jax.jit(functools.partial(case.function, kernels=kernels), donate_argnums=case.in_place)
+        self.function = jitted.lower(*jax.eval_shape(case.arguments)).compile()
 
     def __call__(self) -> Any:
         result = self.function(*self.arguments)
@@ -88,12 +82,19 @@ class _Call:
         return result
 
 
+def _compare(ready: Ready, case: Case) -> tuple[Result, _Call, _Call]:
+    """No array is made before `ready`, since other workers hold the GPU's memory until then."""
+    ours, xla, make = _Call(case, "pallas"), _Call(case, "xla"), jax.jit(case.arguments).lower().compile()
+    if case.peers and importlib.util.find_spec("torch"):
+        import torch  # noqa: F401  (it takes seconds, which should not come out of this task's turn)
+    ready()
+    ours.arguments = list(make())
+    xla.arguments = [jax.tree.map(jnp.copy, x) if i == case.in_place else x for i, x in enumerate(ours.arguments)]
+    return _judge(case, ours(), xla()), ours, xla
+
+
 def _find(op: str, sizes: Sizes, name: str) -> Case:
     return next(case for case in cases(op, sizes) if case.name == name)
-
-
-def _jit(case: Case, kernels: str) -> Any:
-    return jax.jit(functools.partial(case.function, kernels=kernels), donate_argnums=case.in_place)
 
 
 def _judge(case: Case, actual: Any, expected: Any) -> Result:

@@ -1,8 +1,8 @@
 """The cases, in a module for each op. Each module has three lists.
 
 tiny       small enough for the interpreter, and together they launch every kernel in every format
-released   the released models' sizes on one GPU, which are timed
-shards     a GPU's share of those among eight, which with them are compiled for an H100 by the tests
+released   the released models' sizes on one GPU, for which the published times are
+shards     a GPU's share of those among eight, as deployments run them
 """
 
 import importlib

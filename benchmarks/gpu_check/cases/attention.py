@@ -72,6 +72,7 @@ def _prefill(
         name=f"paged prefill: {rows} x {length:,} tokens{after}, {describe(heads, stored, dtype)}",
         arguments=arguments,
         function=paged_prefill,
+        variant=variant(stored),
         bytes=rows * (length * heads[0] * _HEAD_BYTES + (context + length) * heads[1] * position_bytes(stored)),
         flops=rows * heads[0] * (length * context + length * (length + 1) // 2) * _PAIR_FLOPS,
         peers={"PyTorch": functools.partial(pytorch, context + length)},
@@ -90,6 +91,7 @@ def _decode(
         name=f"paged decode: batch {rows} at {end:,}, {describe(heads, stored, dtype)}",
         arguments=lambda: (*draw(rows, 1, end, heads, stored, dtype), jnp.full(rows, end, jnp.int32)),
         function=paged_decode,
+        variant=variant(stored),
         bytes=rows * (heads[0] * _HEAD_BYTES + end * heads[1] * position_bytes(stored)),
         flops=rows * heads[0] * end * _PAIR_FLOPS,
         peers={"PyTorch": functools.partial(pytorch, end)},
@@ -100,6 +102,10 @@ def _decode(
 def describe(heads: Heads, stored: DTypeLike, dtype: DTypeLike) -> str:
     formats = dict.fromkeys(str(jnp.dtype(each)) for each in (dtype, stored))
     return f"{heads[0]} / {heads[1]} heads, {' and '.join(formats)}"
+
+
+def variant(stored: DTypeLike) -> str:
+    return "FP8 cache" if jnp.dtype(stored).itemsize == 1 else ""
 
 
 def position_bytes(stored: DTypeLike) -> int:

@@ -94,6 +94,7 @@ def _moe(
         function=functools.partial(
             routed_mlp, activation=layer.activation, total_experts=layer.experts, fp8_activations=fp8_activations
         ),
+        variant="FP8 activations" if fp8_activations else weights,
         bytes=int(len(np.unique(here)) * matrices * _WEIGHT_BYTES[weights]) + tokens * layer.hidden * (2 + 4),
         flops=2 * len(here) * matrices,
         fp8=fp8_activations,
@@ -116,6 +117,7 @@ def _projection(name: str, weights: str, tokens: int, rows: int, columns: int) -
         name=_name(f"{name} projection", tokens, weights),
         arguments=arguments,
         function=linear,
+        variant=weights,
         bytes=int(rows * columns * _WEIGHT_BYTES[weights]) + tokens * (2 * columns + 4 * rows),
         flops=2 * tokens * rows * columns,
     )

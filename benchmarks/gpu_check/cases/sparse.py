@@ -124,6 +124,7 @@ def _attend(
         name=f"sparse attention {step}, {attention.describe(heads, stored, dtype)}",
         arguments=arguments,
         function=function,
+        variant=attention.variant(stored),
         bytes=step.tokens * heads[0] * (2 + 4) * _DIM + _chosen_bytes(step, heads[1], stored, top),
         flops=_attention_flops(step, heads[0], top),
         peers={"PyTorch, dense": functools.partial(attention.pytorch, step.end)},

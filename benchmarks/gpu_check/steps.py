@@ -1,0 +1,136 @@
+"""The engine's own step on one device's share of a released model, as milliseconds a layer.
+
+Two models are timed: a last layer alone, and a few layers before that one. Their difference leaves out the embedding,
+the head and the sampler, and the last layer too, which prefill cuts short. One device has no collectives.
+"""
+
+import time
+from collections import Counter
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+
+from benchmarks.gpu_check import clock, profiling
+from benchmarks.gpu_check.configs import FAMILIES, one_share
+from benchmarks.gpu_check.workers import Ready, Result
+from benchmarks.gpu_check.workers import describe as describe_error
+from minimax_jax.cache import allocate, pages_for
+from minimax_jax.dummy import RandomWeights
+from minimax_jax.engine.buckets import Bucket, make_buckets
+from minimax_jax.engine.packing import pack
+from minimax_jax.engine.programs import Programs
+from minimax_jax.engine.sizing import Limits, fit
+from minimax_jax.engine.steps import Inputs
+from minimax_jax.filling import fill_model
+from minimax_jax.loading import LoadOptions, describe_model
+from minimax_jax.model.stack import MiniMax
+from minimax_jax.sampling import NO_TOKEN
+from minimax_jax.sharding import make_mesh
+from pallas_kernels.dispatch import Kernels
+
+CONTEXT = 8192
+
+
+class Step(NamedTuple):
+    """Rows that each reach `context` with `length` new tokens."""
+
+    rows: int
+    length: int
+    context: int
+
+    def __str__(self) -> str:
+        return f"batch {self.rows}" if self.length == 1 else f"prefill of {self.length:,}"
+
+    @property
+    def bucket(self) -> Bucket:
+        buckets = make_buckets(Limits.max_num_seqs, Limits.max_num_batched_tokens)
+        return next(b for b in buckets if b.decode == (self.length == 1) and b.tokens >= self.rows * self.length)
+
+
+def sizes(interpret: bool) -> list[Step]:
+    if interpret:
+        return [Step(1, 1, 128), Step(1, 8, 128)]
+    return [*(Step(rows, 1, CONTEXT) for rows in (1, 16, 64)), Step(1, 2048, CONTEXT)]
+
+
+def describe(weights: RandomWeights, kernels: Kernels) -> MiniMax:
+    return describe_model(weights.config, weights.tensors, make_mesh(weights.config, 1), LoadOptions(kernels=kernels))
+
+
+def compile_step(model: MiniMax, step: Step) -> tuple[Programs, jax.stages.Compiled]:
+    limits = Limits(max_model_len=step.context, max_num_seqs=step.bucket.rows, enable_prefix_caching=False)
+    programs = Programs(model, fit(model, limits, memory=2**50))
+    return programs, programs.lower_step(step.bucket, pages_for(step.context)).compile()
+
+
+def time_step(ready: Ready, name: str, step: Step) -> Result:
+    family = FAMILIES[name]
+    layers = family.layers if clock.on_gpu() else family.layers[:1]
+    engines = [_Engine(one_share(family, mixers), step) for mixers in (layers[-1:], layers + layers[-1:])]
+    ready()
+    repeats = 20 if clock.on_gpu() else 1
+    for engine in engines:
+        engine.load()
+        if (engine.run(1) == NO_TOKEN).any():
+            return {"failed": "the logits are not finite"}
+    last, whole = (engine.milliseconds(repeats) for engine in engines)
+    result: Result = {"ms_a_layer": (whole - last) / len(layers), "one_layer_step_ms": last, "layers": len(layers)}
+    try:
+        few, many = (profiling.kernels(lambda engine=engine: engine.run(repeats)) for engine in engines)
+    except Exception as error:  # The times are worth having without it.
+        return result | {"no_profile": describe_error(error)}
+    return result | {"profile": _each_layer(many, few, repeats * len(layers))}
+
+
+def _each_layer(many: profiling.Profile, few: profiling.Profile, count: int) -> dict[str, dict[str, float]]:
+    """The kernels that the extra layers add, slowest first."""
+    launches, added = many.launches - few.launches, Counter(many.ms)
+    added.subtract(few.ms)
+    return {
+        name: {"ms": ms / count, "launches": launches[name] / count}
+        for name, ms in added.most_common()
+        if launches[name]
+    }
+
+
+class _Engine:
+    """It compiles at once, and takes no device memory until `load`."""
+
+    def __init__(self, weights: RandomWeights, step: Step) -> None:
+        self._source, self._step, self._model = weights, step, describe(weights, "pallas")
+        self._programs, self._compiled = compile_step(self._model, step)
+
+    def load(self) -> None:
+        fill_model(self._model, self._source, tokenizer=None)
+        self._weights, self._state = jax.tree.leaves(self._model), allocate(self._programs.state)
+
+    def milliseconds(self, repeats: int) -> float:
+        started = time.perf_counter()
+        self.run(repeats)
+        return 1000 * (time.perf_counter() - started) / repeats
+
+    def run(self, count: int) -> np.ndarray:
+        """Steps launched one after another with no wait, as the engine launches them. Each has other tokens."""
+        inputs, rng = self._inputs(), np.random.default_rng(0)
+        for tokens in rng.integers(self._model.config.vocab_size, size=(count, len(inputs.tokens)), dtype=np.int32):
+            self._state, outputs = self._compiled(self._weights, self._state, inputs._replace(tokens=tokens))
+        return np.asarray(outputs.tokens)[: self._step.rows]
+
+    def _inputs(self) -> Inputs:
+        """Sampled with the released models' own settings."""
+        step, bucket, width = self._step, self._step.bucket, pages_for(self._step.context)
+        empty: Any = pack([], bucket, width)
+        row = np.arange(bucket.rows, dtype=np.int32)
+        lengths = np.int32(step.length) * (row < step.rows)
+        sampling = {"temperature": 1, "top_p": 0.95, "top_k": 40}
+        return empty._replace(
+            starts=np.minimum(row, step.rows) * np.int32(step.length),
+            lengths=lengths,
+            context=np.int32(step.context - step.length) * (row < step.rows),
+            page_table=np.arange(bucket.rows * width, dtype=np.int32).reshape(-1, width),
+            **dict.fromkeys(("slots", "sources", "targets"), row),
+            options=empty.options._replace(
+                **{name: np.full_like(getattr(empty.options, name), value) for name, value in sampling.items()}
+            ),
+        )
