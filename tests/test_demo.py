@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 from scipy.special import log_softmax
 
+from convert import open_checkpoint
 from minimax_jax import SamplingParams
 from minimax_jax.cli.demo import SOURCE
 from tests.server.conftest import client_of, running
@@ -43,6 +44,22 @@ def test_its_float32_tokens_on_three_devices_are_the_original_models(demo, quest
     expected = original.generate(**prompt, max_new_tokens=40, do_sample=False)[0].tolist()
     (result,) = llm.chat(messages, SamplingParams(temperature=0, max_tokens=40))
     assert result.prompt_token_ids + result.outputs[0].token_ids == expected
+
+
+@pytest.mark.live
+def test_its_float32_logits_are_the_original_models_though_its_heads_are_padded(demo, record_property):
+    import torch
+    import transformers
+
+    llm = small_llm(demo[0] / "orbax", tensor_parallel_size=3, max_num_seqs=1)
+    tokens = llm.get_tokenizer().encode(" ".join(topics["execmodel"].split()))[:192]
+    with torch.no_grad():
+        original = transformers.AutoModelForCausalLM.from_pretrained(SOURCE, dtype=torch.float32)
+        expected = original(torch.tensor([tokens])).logits[0].numpy()
+    record_property("largest error", error := float(np.abs(llm.logits(tokens) - expected).max()))
+    assert error < 1e-3
+    config = open_checkpoint(demo[0] / "orbax").config
+    assert (config.head_dim, config.rotary_dim, config.hidden_size) == (128, 64, 640)
 
 
 @pytest.mark.parametrize("replies", [10, *exhaustive(100)])
