@@ -9,7 +9,7 @@ demo: $(VENV)/.demo
 	$(BIN)/minimax-jax demo $(ARGS)
 
 test: $(VENV)/.test
-	$(BIN)/python -m pytest --numprocesses auto --maxprocesses 4 --dist loadgroup -m "not (exhaustive or h100 or hub or interpreted or live or slow)" $(ARGS)
+	$(BIN)/python -m pytest --numprocesses auto --maxprocesses 4 --dist loadfile -m "not (exhaustive or h100 or hub or interpreted or live or slow)" $(ARGS)
 
 lint: $(VENV)/.lint
 	$(BIN)/ruff check .

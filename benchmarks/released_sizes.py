@@ -9,7 +9,7 @@ import sys
 from dataclasses import replace
 from pathlib import Path
 
-from convert.outline import open_outline
+from convert.metadata import open_metadata
 from minimax_jax.planning.compiling import STEPS, CompiledStep, check_can_compile, compile_step
 from minimax_jax.planning.deployment import Deployment
 from minimax_jax.planning.plan import Plan, make_plan
@@ -22,7 +22,7 @@ MODELS = {
     "M3-MXFP8": ("MiniMax-M3-MXFP8", None, [8]),
     "M3.1": ("MiniMax-M3.1-Flash", None, [8]),
 }
-"""Each one's repository, its quantisation, and the numbers of H100s to compile it for."""
+"""Each one's repository, its quantization, and the numbers of H100s to compile it for."""
 TABLE_GPUS = ("h100", "h200", "a100", "b200", "mi300x")
 
 
@@ -80,10 +80,10 @@ def main() -> None:
         if name not in MODELS:
             parser.error(f"there is no model {name!r}")
         repository, quantize, _ = MODELS[name]
-        outline = open_outline(
+        metadata = open_metadata(
             arguments.configs / f"{repository}.json" if arguments.configs else f"MiniMaxAI/{repository}"
         )
-        deployments[name] = Deployment(config=outline.config, tensors=outline.tensors, quantize=quantize)
+        deployments[name] = Deployment(config=metadata.config, tensors=metadata.tensors, quantize=quantize)
     if arguments.fits:
         print_fits(deployments)
     elif not compile_all(deployments):

@@ -8,18 +8,20 @@ from pathlib import Path
 
 import jax
 
-from convert.adapters import AdaptedWeights
-from convert.config import ModelConfig
-from convert.dialects import parse_config
+from convert.config.dialects import parse_config
+from convert.config.generation import GenerationConfig, read_generation_config
+from convert.config.json_object import JsonObject
+from convert.config.model import ModelConfig
 from convert.errors import CheckpointError
-from convert.generation import GenerationSettings, read_generation_settings
-from convert.hub import locate
-from convert.huggingface import HuggingFaceWeights, read_raw_config
-from convert.settings import Settings
-from convert.shards import read_headers, read_weight_map
-from convert.stored import MANIFEST_FILE, OrbaxWeights, is_orbax, read_manifest
-from convert.tensors import Index, TensorSpec, check_names
-from convert.weights import Weights, fingerprint
+from convert.hf.files import read_raw_config
+from convert.hf.hub import local_folder, locate_headers
+from convert.hf.shards import read_headers
+from convert.hf.weights import HuggingFaceWeights, check_before_download
+from convert.io.files import StrPath
+from convert.lora.adapters import AdaptedWeights
+from convert.orbax.reading import MANIFEST_FILE, OrbaxWeights, is_orbax, read_manifest
+from convert.tensors.specs import Index, TensorSpec
+from convert.tensors.weights import Weights, fingerprint
 
 # One thread cannot keep a fast disk busy.
 _READERS = 8
@@ -30,10 +32,12 @@ class Checkpoint:
     """A checkpoint whose config and tensors agree. No weights are read until `read` asks for them."""
 
     config: ModelConfig
-    generation: GenerationSettings
+    generation: GenerationConfig
     folder: Path
     """Holds the tokenizer and the chat template, if there are any, under their Hugging Face names."""
     _weights: Weights = field(repr=False)
+    download: Callable[[], None] = field(default=lambda: None, repr=False)
+    """What `inspect_checkpoint` has left to do before the weights can be read."""
 
     @property
     def tensors(self) -> Mapping[str, TensorSpec]:
@@ -62,7 +66,7 @@ class Checkpoint:
 
 
 def open_checkpoint(
-    source: str | os.PathLike[str],
+    source: StrPath,
     *,
     revision: str | None = None,
     before_download: Callable[[ModelConfig], object] = lambda config: None,
@@ -72,7 +76,20 @@ def open_checkpoint(
     For a Hub id, `revision` is a branch, a tag or a commit, and `before_download` is shown the config and may raise to
     refuse the model's weights.
     """
-    folder = locate(source, lambda folder: before_download(check_before_download(folder)), revision)
+    checkpoint = inspect_checkpoint(source, revision, before_download)
+    checkpoint.download()
+    return checkpoint
+
+
+def inspect_checkpoint(
+    source: StrPath, revision: str | None, before_download: Callable[[ModelConfig], object]
+) -> Checkpoint:
+    """As `open_checkpoint`, but only the headers of a Hub id's shards are fetched."""
+    if (folder := local_folder(source, revision)) is None:
+        headers = locate_headers(source, lambda folder: before_download(check_before_download(folder)), revision)
+        config, folder = parse_config(read_raw_config(headers.folder)), headers.folder
+        released = HuggingFaceWeights(headers.tensors, config)
+        return Checkpoint(config, read_generation_config(folder), folder, released, headers.download)
     # The manifest comes first, since a newer format may have a config that this version would misjudge.
     manifest = read_manifest(folder) if is_orbax(folder) else None
     config = parse_config(read_raw_config(folder))
@@ -84,10 +101,10 @@ def open_checkpoint(
         weights = AdaptedWeights(base, adapter, config, place)
     else:
         weights = OrbaxWeights(folder, manifest, config)
-    return Checkpoint(config, read_generation_settings(folder), folder, weights)
+    return Checkpoint(config, read_generation_config(folder), folder, weights)
 
 
-def _open_base(folder: Path, described: Settings) -> tuple[Weights, str]:
+def _open_base(folder: Path, described: JsonObject) -> tuple[Weights, str]:
     """The model that an adapter was trained on, from the first place that has it, and that place."""
     places = described.get("places")
     if not isinstance(places, list) or not places or not all(isinstance(place, str) for place in places):
@@ -108,11 +125,3 @@ def _open_base(folder: Path, described: Settings) -> tuple[Weights, str]:
         f"{folder} is an adapter, and its base model cannot be used. {cause} Put the model back, or give its folder "
         f"or Hub id under base.places in the adapter's {MANIFEST_FILE}."
     )
-
-
-def check_before_download(folder: Path) -> ModelConfig:
-    """Checks all that the config and the index can tell."""
-    config = parse_config(read_raw_config(folder))
-    if weight_map := read_weight_map(folder):
-        check_names(config, weight_map)
-    return config

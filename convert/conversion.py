@@ -7,19 +7,20 @@ from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
-from convert.checkpoint import check_before_download
+from convert.config.quantization import as_fp8
 from convert.errors import CheckpointError
-from convert.hub import Headers, locate, locate_headers
-from convert.partial import Journal, partial_folder, read_journal, resumable
-from convert.quantisation import as_fp8
-from convert.repository import cache_folder
-from convert.saving import seal
-from convert.skeleton import orbax_files
-from convert.staging import check_destination, resolve_destination, writing_to
-from convert.stored import is_orbax
-from convert.survey import Quantize, Survey, fingerprints, format_size, free_bytes, require_space, survey
-from convert.workers import Progress, workers
-from convert.writing import finished_arrays, write_arrays
+from convert.hf.hub import Headers, locate_headers
+from convert.hf.repository import cache_folder
+from convert.hf.weights import check_before_download
+from convert.io.files import StrPath
+from convert.io.space import format_size, free_bytes, require_space
+from convert.io.staging import check_destination, resolve_destination, writing_to
+from convert.io.workers import Progress, workers
+from convert.orbax.journal import Journal, partial_folder, read_journal, resumable
+from convert.orbax.metadata import orbax_files
+from convert.orbax.plan import ArrayPlan, Quantize, fingerprints, plan_arrays
+from convert.orbax.reading import is_orbax
+from convert.orbax.writing import finished_arrays, seal, write_arrays
 
 logger = logging.getLogger(__name__)
 
@@ -43,11 +44,7 @@ class ConversionPlan:
 
 
 def plan_conversion(
-    source: str | os.PathLike[str],
-    destination: str | os.PathLike[str],
-    *,
-    revision: str | None = None,
-    quantize: Quantize | None = None,
+    source: StrPath, destination: StrPath, *, revision: str | None = None, quantize: Quantize | None = None
 ) -> ConversionPlan:
     """A dry run of `convert_checkpoint`. It makes the same checks, but writes nothing and downloads no weights."""
     destination = resolve_destination(destination)
@@ -56,8 +53,8 @@ def plan_conversion(
 
 
 def convert_checkpoint(
-    source: str | os.PathLike[str],
-    destination: str | os.PathLike[str],
+    source: StrPath,
+    destination: StrPath,
     *,
     revision: str | None = None,
     quantize: Quantize | None = None,
@@ -71,22 +68,22 @@ def convert_checkpoint(
     """
     destination = resolve_destination(destination)
     with writing_to(destination):
-        plan, headers, surveyed = _plan(source, revision, destination, quantize)
+        plan, headers, planned = _plan(source, revision, destination, quantize)
         if plan.download_bytes:
-            downloaded = locate(source, check_before_download, revision)
-            plan, headers, surveyed = _plan(downloaded, None, destination, quantize)
-        with resumable(destination, surveyed.recipe) as (journal, listed):
-            journal.begin(surveyed.recipe, finished_arrays(surveyed, journal.folder, listed))
+            headers.download()
+            plan, headers, planned = _plan(headers.folder, None, destination, quantize)
+        with resumable(destination, planned.recipe) as (journal, listed):
+            journal.begin(planned.recipe, finished_arrays(planned, journal.folder, listed))
             if journal.finished:
                 sizes = map(format_size, (plan.finished_bytes, plan.total_bytes))
                 logger.info("Resuming from %s, which has %s of %s", journal.folder, *sizes)
-            _write(headers, surveyed, journal, progress or (lambda done, total: None))
+            _write(headers, planned, journal, progress or (lambda done, total: None))
     return destination
 
 
 def _plan(
-    source: str | os.PathLike[str], revision: str | None, destination: Path, quantize: Quantize | None
-) -> tuple[ConversionPlan, Headers, Survey]:
+    source: StrPath, revision: str | None, destination: Path, quantize: Quantize | None
+) -> tuple[ConversionPlan, Headers, ArrayPlan]:
     if quantize not in (None, *typing.get_args(Quantize)):
         raise CheckpointError(f"quantize is {quantize!r}, which is not supported. Use 'fp8', or leave it out.")
     check_destination(destination)
@@ -99,34 +96,34 @@ def _plan(
             as_fp8(config)
 
     headers = locate_headers(source, check, revision)
-    surveyed, folder = survey(headers, quantize), partial_folder(destination)
-    finished = finished_arrays(surveyed, folder, read_journal(folder, surveyed.recipe))
-    needed = max(surveyed.disk_bytes() - _bytes_under(folder), 0)
+    planned, folder = plan_arrays(headers, quantize), partial_folder(destination)
+    finished = finished_arrays(planned, folder, read_journal(folder, planned.recipe))
+    needed = max(planned.disk_bytes() - _bytes_under(folder), 0)
     download = {"the download": (cache_folder(), headers.download_bytes)} if headers.download_bytes else {}
     require_space({"the result": (destination, needed), **download})
     plan = ConversionPlan(
         destination=destination,
         source_tensors=len(headers.tensors),
-        arrays=len(surveyed.layouts),
-        total_bytes=sum(layout.spec.nbytes for layout in surveyed.layouts.values()),
-        finished_bytes=sum(surveyed.layouts[path].spec.nbytes for path in finished),
+        arrays=len(planned.layouts),
+        total_bytes=sum(layout.spec.nbytes for layout in planned.layouts.values()),
+        finished_bytes=sum(planned.layouts[path].spec.nbytes for path in finished),
         download_bytes=headers.download_bytes,
         needed_bytes=needed,
         free_bytes=free_bytes(destination),
     )
-    return plan, headers, surveyed
+    return plan, headers, planned
 
 
-def _write(headers: Headers, surveyed: Survey, journal: Journal, progress: Progress) -> None:
+def _write(headers: Headers, planned: ArrayPlan, journal: Journal, progress: Progress) -> None:
     folder = journal.folder
     with workers() as pool:
-        skeleton = pool.submit(orbax_files, surveyed.layouts, folder)
-        write_arrays(surveyed, journal, pool, progress)
+        metadata = pool.submit(orbax_files, planned.layouts, folder)
+        write_arrays(planned, journal, pool, progress)
         # These come after the arrays, so that Orbax itself cannot take an unfinished folder for a checkpoint.
-        files = {**surveyed.files, **skeleton.result()}
-    if fingerprints(headers) != surveyed.recipe.shards:
+        files = {**planned.files, **metadata.result()}
+    if fingerprints(headers) != planned.recipe.shards:
         raise CheckpointError(f"{headers.folder} changed during the conversion. Delete {folder} and start again.")
-    seal(folder, surveyed.layouts, journal.finished, files)
+    seal(folder, planned.layouts, journal.finished, files)
 
 
 def _bytes_under(folder: Path) -> int:

@@ -9,17 +9,17 @@ from pathlib import Path
 
 import numpy as np
 
-from convert.arrays import StoredArray
 from convert.checkpoint import open_checkpoint
 from convert.errors import CheckpointError, first_few
-from convert.layout import METADATA_FILE, Layout, Piece, checksum
-from convert.stored import MANIFEST_FILE, SET_ASIDE, STATE, damaged, is_orbax, read_manifest
-from convert.workers import Progress, in_order, workers
+from convert.io.files import StrPath
+from convert.io.workers import Progress, in_order, workers
+from convert.orbax.layout import METADATA_FILE, Layout, Piece, checksum
+from convert.orbax.reading import MANIFEST_FILE, SET_ASIDE, STATE, StoredArray, damaged, is_orbax, read_manifest
 
 _INNER_PATH = re.compile(r"(\w+/)?\w[\w.]*")
 
 
-def check_checkpoint(folder: str | os.PathLike[str], *, progress: Progress | None = None) -> None:
+def check_checkpoint(folder: StrPath, *, progress: Progress | None = None) -> None:
     """Reads all of a converted checkpoint, and raises an error that names the tensors and files that are damaged.
 
     `progress` is called on the calling thread with the bytes read so far and the total.

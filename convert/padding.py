@@ -5,11 +5,10 @@ Softmax       heads gain zeros. Each rotated pair moves to the channels that hav
               the queries grow to undo the wider head's softmax scale.
 Lightning     queries and keys gain zeros. Values are repeated instead, because the norm after them has a fixed epsilon
               and so must see the same mean square. The output projection takes the mean of the copies.
-Experts       gain neurons whose weights are zero.
+Experts       gain intermediate channels whose weights are zero.
 """
 
 import math
-import os
 from collections.abc import Mapping
 from pathlib import Path
 from typing import NamedTuple
@@ -17,15 +16,15 @@ from typing import NamedTuple
 import numpy as np
 from jaxtyping import Float, Int
 
-from convert.config import ModelConfig
-from convert.dialects import parse_config
+from convert.config.dialects import parse_config
+from convert.config.model import ModelConfig
 from convert.errors import CheckpointError
-from convert.huggingface import CONFIG_FILE, read_companions, read_raw_config
-from convert.layer_shards import by_layer, write_shards
-from convert.settings import write_json
-from convert.shards import read_headers
-from convert.staging import resolve_destination, staged
-from convert.tensors import check_tensors
+from convert.hf.files import CONFIG_FILE, read_companions, read_raw_config
+from convert.hf.shards import read_headers
+from convert.hf.writing import by_layer, write_shards
+from convert.io.files import StrPath, write_json
+from convert.io.staging import resolve_destination, staged
+from convert.tensors.table import check_tensors
 
 HEAD_DIM, ROTARY_DIM = 128, 64
 _MULTIPLE = 128  # of the hidden size and of an expert's width: one FP8 block
@@ -49,7 +48,7 @@ class _Padding(NamedTuple):
         return values
 
 
-def pad_checkpoint(source: str | os.PathLike[str], destination: str | os.PathLike[str]) -> Path:
+def pad_checkpoint(source: StrPath, destination: StrPath) -> Path:
     """Writes a Hugging Face folder again with heads 128 wide, of which RoPE turns the first 64 channels."""
     source, destination = Path(source), resolve_destination(destination)
     raw, tensors = read_raw_config(source), read_headers(source)
@@ -82,7 +81,7 @@ def pad_checkpoint(source: str | os.PathLike[str], destination: str | os.PathLik
 
 def _check(config: ModelConfig) -> None:
     if config.qk_norm != "none" or config.weight_block:
-        raise CheckpointError("Only a model with no QK norm and no quantised weights can be padded.")
+        raise CheckpointError("Only a model with no QK norm and no quantized weights can be padded.")
     if HEAD_DIM % config.head_dim or ROTARY_DIM % config.rotary_dim or config.head_dim - config.rotary_dim > ROTARY_DIM:
         raise CheckpointError(
             f"Heads {config.head_dim} wide with RoPE on {config.rotary_dim} channels cannot be padded exactly to "

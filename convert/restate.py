@@ -1,28 +1,29 @@
 """A Llama checkpoint restated as an M2 checkpoint that computes the same function.
 
 No MiniMax model is small, so this is how a small trained model gets to run through the M2 code. M2 without its QK norm,
-rotating whole heads, has Llama's attention. Each expert is the MLP with its neurons in another order, and the routing
-weights sum to one, so any routing gives the MLP's output while a mix-up between experts' matrices does not.
+rotating whole heads, has Llama's attention. Each expert is the MLP with its intermediate channels shuffled, and the
+routing weights sum to one, so any routing gives the MLP's output while a mix-up between experts' matrices does not.
 """
 
 import itertools
-import os
 import re
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from convert.config import ModelConfig
-from convert.dialects import parse_config, parse_rope
+from convert.config.dialects import parse_config, parse_rope
+from convert.config.json_object import JsonObject
+from convert.config.model import ModelConfig
 from convert.errors import CheckpointError
-from convert.hub import locate
-from convert.huggingface import CONFIG_FILE, read_companions, read_raw_config
-from convert.layer_shards import by_layer, write_shards
-from convert.settings import Settings, write_json
-from convert.shards import ShardTensor, read_headers
-from convert.staging import resolve_destination, staged
-from convert.tensors import TensorSpec, check_tensors
+from convert.hf.files import CONFIG_FILE, read_companions, read_raw_config
+from convert.hf.hub import locate
+from convert.hf.shards import ShardTensor, read_headers
+from convert.hf.writing import by_layer, write_shards
+from convert.io.files import StrPath, write_json
+from convert.io.staging import resolve_destination, staged
+from convert.tensors.specs import TensorSpec
+from convert.tensors.table import check_tensors
 
 # Three experts shard over three devices, as SmolLM2-135M's nine query heads and three KV heads do.
 _EXPERTS = 3
@@ -32,9 +33,7 @@ _MLP = re.compile(r"(?P<layer>model\.layers\.\d+)\.mlp\.(?P<matrix>gate|up|down)
 _EXPERT_MATRICES = {"gate": "w1", "up": "w3", "down": "w2"}
 
 
-def restate_llama(
-    source: str | os.PathLike[str], destination: str | os.PathLike[str], *, revision: str | None = None
-) -> Path:
+def restate_llama(source: StrPath, destination: StrPath, *, revision: str | None = None) -> Path:
     """Writes a Llama folder or Hub id as an M2 Hugging Face folder, which appears only when it is whole."""
     destination = resolve_destination(destination)
     with staged(destination) as folder:
@@ -53,7 +52,7 @@ def restate_llama(
 
 
 def _restate_config(folder: Path) -> dict[str, Any]:
-    llama = Settings(read_raw_config(folder), CONFIG_FILE)
+    llama = JsonObject(read_raw_config(folder), CONFIG_FILE)
     llama.require("architectures")
     llama.only("architectures", ["LlamaForCausalLM"])
     llama.only("hidden_act", "silu")
@@ -132,8 +131,8 @@ def _write_weights(folder: Path, llama: dict[str, ShardTensor], config: ModelCon
         for name in names:
             values = llama[name].read()
             if mlp := _MLP.fullmatch(name):
-                neurons = 1 if mlp["matrix"] == "down" else 0
-                tensors |= zip(_restated_names(name), (values.take(order, neurons) for order in orders), strict=True)
+                axis = 1 if mlp["matrix"] == "down" else 0
+                tensors |= zip(_restated_names(name), (values.take(order, axis) for order in orders), strict=True)
             else:
                 tensors[name] = values
         return tensors

@@ -7,14 +7,14 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from convert.adapters import AdaptedWeights, NewAdapter
 from convert.checkpoint import Checkpoint
-from convert.huggingface import CONFIG_FILE, read_companions
-from convert.saving import save_checkpoint
-from convert.settings import read_file
-from convert.survey import format_size
-from convert.weights import Overlay, Weights, fingerprint
-from convert.widened import WidenedWeights, without_quantisation
+from convert.hf.files import CONFIG_FILE, read_companions
+from convert.io.files import StrPath, read_file
+from convert.io.space import format_size
+from convert.lora.adapters import AdaptedWeights, NewAdapter
+from convert.lora.merging import MergedWeights, without_quantization
+from convert.orbax.writing import save_checkpoint
+from convert.tensors.weights import Overlay, Weights, fingerprint
 
 logger = logging.getLogger(__name__)
 
@@ -23,7 +23,7 @@ def identify(checkpoint: Checkpoint) -> str:
     return fingerprint(checkpoint._weights)
 
 
-def with_new_adapter(checkpoint: Checkpoint, source: str | os.PathLike[str], rank: int, seed: int) -> Checkpoint:
+def with_new_adapter(checkpoint: Checkpoint, source: StrPath, rank: int, seed: int) -> Checkpoint:
     """`source` is what the checkpoint was opened by. A Hub id gains the commit that its folder is named after."""
     local = os.path.isdir(os.path.expanduser(source))
     place = str(checkpoint.folder.resolve()) if local else f"{os.fspath(source)}@{checkpoint.folder.name}"
@@ -31,13 +31,13 @@ def with_new_adapter(checkpoint: Checkpoint, source: str | os.PathLike[str], ran
     return replace(checkpoint, _weights=AdaptedWeights(checkpoint._weights, adapter, checkpoint.config, place))
 
 
-def widened(checkpoint: Checkpoint, reason: str) -> Checkpoint:
-    """With any adapter merged and nothing quantised. If that changes the size, it is logged with the reason."""
-    weights = WidenedWeights(checkpoint._weights, checkpoint.config)
-    if weights.quantised:
+def merged(checkpoint: Checkpoint, reason: str) -> Checkpoint:
+    """With any adapter merged and nothing quantized. If that changes the size, it is logged with the reason."""
+    weights = MergedWeights(checkpoint._weights, checkpoint.config)
+    if weights.quantized:
         sizes = (format_size(_size(each)) for each in (checkpoint._weights, weights))
         logger.warning(
-            "%s turns the quantised weights into bfloat16, so the model grows from %s to %s.", reason, *sizes
+            "%s turns the quantized weights into bfloat16, so the model grows from %s to %s.", reason, *sizes
         )
     return replace(checkpoint, config=weights.config, _weights=weights)
 
@@ -45,7 +45,7 @@ def widened(checkpoint: Checkpoint, reason: str) -> Checkpoint:
 def small_files(checkpoint: Checkpoint) -> dict[str, bytes]:
     """The config, the tokenizer and the others, to go with these weights."""
     files = {CONFIG_FILE: read_file(checkpoint.folder / CONFIG_FILE), **read_companions(checkpoint.folder)}
-    return without_quantisation(files) if isinstance(checkpoint._weights, WidenedWeights) else files
+    return without_quantization(files) if isinstance(checkpoint._weights, MergedWeights) else files
 
 
 def save_tuned(checkpoint: Checkpoint, trained: Mapping[str, Any], destination: Path) -> None:

@@ -15,13 +15,14 @@ from jax import lax
 from jax.typing import DTypeLike
 from jaxtyping import Array, ArrayLike, Bool, Float32, Int, PRNGKeyArray
 
-from minimax_jax.batch import Batch
-from minimax_jax.cache import LayerCaches, allocate, describe_caches, pages_for
-from minimax_jax.dtypes import cache_dtype
+from minimax_jax.config.dtypes import cache_dtype
+from minimax_jax.engine.sampler import NO_TOKEN, Options, choose
 from minimax_jax.errors import InputError, check_integer, check_token_ids, known
+from minimax_jax.model.batch import Batch
+from minimax_jax.model.cache import LayerCaches, allocate, describe_caches, pages_for
+from minimax_jax.model.sharding import sharding
 from minimax_jax.model.stack import MiniMax, forward, whole_logits
-from minimax_jax.sampling import NO_TOKEN, Options, choose
-from minimax_jax.sharding import sharding
+from pallas_kernels.attention.packing import Packing
 
 Logits = Float32[Array, "batch vocab"]
 
@@ -110,7 +111,9 @@ def _extend(model: MiniMax, cache: Cache, tokens: Array, lengths: Array, *, deco
     lengths = jnp.where(sound, lengths, 0)
 
     page_table = jnp.arange(rows * pages_for(cache.max_length), dtype=jnp.int32).reshape(rows, -1)
-    batch = Batch.build(tokens.ravel(), slots * width, lengths, cache.lengths, page_table, slots, decode=decode)
+    batch = Batch.build(
+        tokens.ravel(), Packing(page_table, slots * width, lengths, cache.lengths), slots, decode=decode
+    )
     hidden, layers = forward(model, batch.ends_only(), cache.layers)
     logits = model.vocabulary.mask(whole_logits(model, hidden[batch.last]))
     # A row that has lost tokens counts as overfull from now on, so it never gives plausible logits again.

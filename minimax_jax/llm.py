@@ -2,121 +2,49 @@
 
 import functools
 import itertools
-import os
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
-from jax.typing import DTypeLike
 from jaxtyping import Float32
 
+from convert.io.files import StrPath
 from minimax_jax.chat.template import Message
+from minimax_jax.config.declaring import takes
+from minimax_jax.config.engine import HostOptions, Limits, LoadOptions, RequestOptions
+from minimax_jax.config.sampling import SamplingParams
+from minimax_jax.distributed import join
 from minimax_jax.engine.core import Engine
 from minimax_jax.engine.requests import Prompt, Request, Requests
-from minimax_jax.engine.sizing import Limits, fit, log_capacity, usable_memory
+from minimax_jax.engine.sizing import log_capacity
 from minimax_jax.engine.stream import TextStream
-from minimax_jax.errors import InputError, check_integer
-from minimax_jax.filling import fill_model
-from minimax_jax.hosts import join
-from minimax_jax.loading import LoadFormat, LoadOptions, choose_kernels, find_tokenizer, open_model
-from minimax_jax.model.stack import MiniMax
+from minimax_jax.errors import InputError
+from minimax_jax.loading.prepare import prepare
 from minimax_jax.outputs import RequestOutput
-from minimax_jax.params import SamplingParams
 from minimax_jax.runtime import enable_compilation_cache, request_memory_pool
-from pallas_kernels.dispatch import Kernels
 
 Params = SamplingParams | Sequence[SamplingParams] | None
 
 
 class LLM:
-    """A model behind a continuously batching engine. Use it from one thread at a time.
+    """A model behind a continuously batching engine. Use it from one thread at a time."""
 
-    Args:
-        model: An Orbax folder, a Hugging Face folder or a Hub id.
-        revision: For a Hub id: a branch, a tag or a commit. By default "main".
-        dtype: "bfloat16", "float16", "float32", or "auto" for the checkpoint's own.
-        kv_cache_dtype: The same choices, with "auto" for `dtype`; or "fp8_e4m3fn", "fp8_e4m3fnuz", "fp8_e5m2", or
-            "fp8" for the device's own format.
-        tensor_parallel_size: The devices that share the model. By default, the most that divide it.
-        expert_parallel_size: The ways that experts are split. By default, as many as possible.
-        max_model_len: The longest prompt plus reply. By default, what fits.
-        max_num_seqs: The most sequences that run at once.
-        max_num_batched_tokens: The most prompt tokens in one step.
-        gpu_memory_utilization: The share of each GPU's memory to use.
-        kv_cache_memory_bytes: The memory for KV pages on each device, in place of what is left.
-        enable_prefix_caching: Reuse the work on a prompt's beginning, if an earlier request began the same way.
-        max_num_snapshots: The lightning states kept for that. By default half of `max_num_seqs`, and at least 4.
-        kernels: "pallas", "xla", or "auto" for Pallas where it works.
-        fp8_activations: Round activations to FP8 where they meet weights in FP8 blocks. It costs accuracy.
-        load_format: "dummy" makes random weights, for benchmarks. `model` may then be a bare `config.json`.
-        seed: Seeds the requests that have no seed of their own.
-        coordinator: On several hosts, "HOST:PORT" of process 0. Every process makes the same `LLM`.
-        num_processes: The number of those processes.
-        process_id: This one's number. Process 0 takes the requests, and the others call `follow`.
-    """
-
-    def __init__(
-        self,
-        model: str | os.PathLike[str],
-        *,
-        revision: str | None = None,
-        dtype: DTypeLike = "auto",
-        kv_cache_dtype: DTypeLike = "auto",
-        tensor_parallel_size: int | None = None,
-        expert_parallel_size: int | None = None,
-        max_model_len: int | None = None,
-        max_num_seqs: int = 64,
-        max_num_batched_tokens: int = 2048,
-        gpu_memory_utilization: float = 0.9,
-        kv_cache_memory_bytes: int | None = None,
-        enable_prefix_caching: bool = True,
-        max_num_snapshots: int | None = None,
-        kernels: Kernels = "auto",
-        fp8_activations: bool = False,
-        load_format: LoadFormat = "auto",
-        seed: int | None = None,
-        coordinator: str | None = None,
-        num_processes: int | None = None,
-        process_id: int | None = None,
-    ) -> None:
-        options = LoadOptions(
-            revision=revision,
-            dtype=dtype,
-            tensor_parallel_size=tensor_parallel_size,
-            expert_parallel_size=expert_parallel_size,
-            kernels=kernels,
-            fp8_activations=fp8_activations,
-            load_format=load_format,
-        )
-        limits = Limits(
-            kv_cache_dtype=kv_cache_dtype,
-            max_model_len=max_model_len,
-            max_num_seqs=max_num_seqs,
-            max_num_batched_tokens=max_num_batched_tokens,
-            gpu_memory_utilization=gpu_memory_utilization,
-            kv_cache_memory_bytes=kv_cache_memory_bytes,
-            enable_prefix_caching=enable_prefix_caching,
-            max_num_snapshots=max_num_snapshots,
-        )
-        if seed is not None:
-            check_integer("seed", seed, least=0)
-        pool_fraction = request_memory_pool(gpu_memory_utilization)
-        hosts = join(coordinator, num_processes, process_id)
+    @takes(LoadOptions, Limits, RequestOptions, HostOptions)
+    def __init__(self, model: StrPath, **options: Any) -> None:
+        """`model` is an Orbax folder, a Hugging Face folder or a Hub id."""
+        loading, limits, seed = LoadOptions.among(options), Limits.among(options), RequestOptions.among(options).seed
+        pool_fraction = request_memory_pool(limits.gpu_memory_utilization)
+        hosts = join(HostOptions.among(options))
         enable_compilation_cache()
-
-        def memory(module: MiniMax) -> int | None:
-            return usable_memory(module, gpu_memory_utilization, pool_fraction)
-
         with hosts.together():
-            checkpoint, module = open_model(model, options, check=lambda module: fit(module, limits, memory(module)))
-            hosts.agree(module.mesh, vars(options) | vars(limits) | vars(module.config))
-            capacity, tokenizer = fit(module, limits, hosts.least(memory(module))), find_tokenizer(checkpoint)
-            self._requests = Requests(module.config.vocab_size, capacity, tokenizer, checkpoint.generation, seed)
+            prepared = prepare(model, loading, limits, hosts)
+            source, tokenizer, capacity = prepared.source, prepared.tokenizer, prepared.capacity
+            assert capacity is not None
+            self._requests = Requests(source, capacity, tokenizer, seed)
             self._request_ids = map(str, itertools.count())
             self._check_before_loading()
-            choose_kernels(module, capacity.kv_dtype, capacity, hosts)
 
-            fill_model(module, checkpoint, tokenizer)
+            module = prepared.load()
             log_capacity(module, limits, capacity, pool_fraction)
             self._engine = Engine(module, tokenizer, capacity, hosts)
 

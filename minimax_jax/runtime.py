@@ -44,6 +44,11 @@ def request_memory_pool(fraction: float) -> float:
     return fraction
 
 
+def host_memory() -> int:
+    """CPU devices report no limit, and share this."""
+    return os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
+
+
 def format_bytes(count: float) -> str:
     unit, size = next(((u, s) for u, s in [("GiB", 2**30), ("MiB", 2**20)] if abs(count) >= s), ("KiB", 2**10))
     return f"{count / size:.1f} {unit}"

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any, Self
 
 from convert import CheckpointError
-from convert.huggingface import COMPANION_FILES
+from convert.hf.files import COMPANION_FILES
 from minimax_jax.errors import InputError
 
 

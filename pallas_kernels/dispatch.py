@@ -1,13 +1,15 @@
-"""What every op shares: the choice between XLA and Pallas, and between a real kernel and the interpreter."""
+"""Which version of an op runs: XLA, its form for a CPU, or Pallas. Only this module asks what the platform is."""
 
 import functools
+import importlib
 import logging
 import os
 import re
 import warnings
 from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any, Literal, get_args
+from types import ModuleType
+from typing import Any, Literal, TypeVar, cast, get_args
 
 import jax
 import numpy as np
@@ -16,6 +18,8 @@ from pallas_kernels.checking import Check, run_checks
 
 Kernels = Literal["auto", "xla", "pallas"]
 Choice = Literal["xla", "pallas"]
+Function = TypeVar("Function", bound=Callable[..., Any])
+Failures = dict[str, str]
 
 logger = logging.getLogger(__name__)
 
@@ -82,7 +86,9 @@ def select(check: Check, kernels: Kernels, obstacle: str | None, device: jax.Dev
     return "xla" if cause else "pallas"
 
 
-Failures = dict[str, str]
+def implementation(op: str | None, choice: Choice) -> ModuleType:
+    """One version from an op's package. Mosaic GPU is imported only now: it is slow, and old versions lack parts."""
+    return importlib.import_module(".xla" if choice == "xla" else ".hopper", op)
 
 
 def check_ahead(trace: Callable[[], object], kind: str, share: Callable[[Failures], Iterable[Failures]]) -> None:
@@ -97,20 +103,33 @@ def check_ahead(trace: Callable[[], object], kind: str, share: Callable[[Failure
         _settle(list(dict.fromkeys(checks)), kind, share)
 
 
-def target_kind() -> str:
-    """The kind of device being traced for."""
-    return _target().device_kind
-
-
 def multiprocessors() -> int:
     """The SMs of the GPU being traced for. The interpreter has those of an H100 SXM."""
     device = _target()
     return getattr(device, "num_cores", None) or getattr(device, "core_count", _H100_MULTIPROCESSORS)
 
 
-def on_cpu() -> bool:
-    """Whether the XLA versions should take the forms that suit a CPU, and not those for a GPU."""
-    return target_kind() == "cpu"
+def with_cpu_form(cpu: Callable[..., Any]) -> Callable[[Function], Function]:
+    """Decorate a function so that a trace for a CPU calls `cpu` in its place."""
+
+    def decorate(default: Function) -> Function:
+        @functools.wraps(default)
+        def either(*args: Any, **options: Any) -> Any:
+            return (cpu if _takes_cpu_forms() else default)(*args, **options)
+
+        return cast(Function, either)
+
+    return decorate
+
+
+def is_host(mesh: jax.sharding.Mesh) -> bool:
+    """Whether these devices share the host's memory, and so have no pool of their own and do no autotuning."""
+    return mesh.devices.flat[0].platform == "cpu"
+
+
+def interprets() -> bool:
+    """Whether the kernels being traced will run in the interpreter."""
+    return _target().device_kind == "cpu"
 
 
 def make_room_for_the_interpreter() -> None:
@@ -140,12 +159,16 @@ def launcher(function: Callable[..., Any]) -> Callable[..., Any]:
 
     @functools.wraps(function)
     def launch(*args: Any) -> Any:
-        if target_kind() != "cpu":
+        if not interprets():
             return function(*args, interpret=None)
         shapes = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype), jax.eval_shape(interpreted, *args))
         return jax.pure_callback(on_host, shapes, *args, vmap_method="sequential")
 
     return launch
+
+
+def _takes_cpu_forms() -> bool:
+    return _target().device_kind == "cpu"
 
 
 def _target() -> Any:

@@ -11,7 +11,7 @@ from tests import tiny
 
 
 def read(folder, edit=None):
-    """The config and the dequantised weights that `tiny.write_checkpoint` wrote."""
+    """The config and the dequantized weights that `tiny.write_checkpoint` wrote."""
     config = json.loads((folder / "config.json").read_text())
     tensors = tiny.make_tensors(config)
     if edit:

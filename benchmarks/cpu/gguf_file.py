@@ -8,8 +8,8 @@ import numpy as np
 
 from benchmarks.cpu.shapes import Shape
 from convert import open_checkpoint
-from convert.config import ModelConfig
-from minimax_jax.verify.subject import read_whole
+from convert.config.model import ModelConfig
+from minimax_jax.verify.variants import read_whole
 
 _ARCHITECTURES = {"hybrid": "minimax-01", "m2": "minimax-m2", "m3": "minimax-m3"}
 _PARTS = {"gate": "w1", "up": "w3", "down": "w2"}

@@ -12,9 +12,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from convert.config import ModelConfig
-from convert.names import is_stacked
-from convert.tensors import expected_tensors
+from convert.config.model import ModelConfig
+from convert.tensors.names import is_stacked
+from convert.tensors.table import expected_tensors
 
 
 class Limits(NamedTuple):

@@ -11,8 +11,9 @@ from jaxtyping import Float32, Int
 
 from benchmarks.cpu.runner import Prompts, Rates
 from minimax_jax import LLM, RequestOutput, SamplingParams
-from minimax_jax.engine.sizing import Limits, footprint
-from minimax_jax.loading import LoadOptions, open_model
+from minimax_jax.config.engine import Limits, LoadOptions
+from minimax_jax.engine.sizing import footprint
+from minimax_jax.loading.prepare import prepare
 
 
 class Runner:
@@ -40,7 +41,7 @@ class Runner:
 
     def held_bytes(self) -> tuple[int, int]:
         """The weights, and the cache with its lightning states."""
-        needs = footprint(open_model(self.folder, LoadOptions())[1], Limits())
+        needs = footprint(prepare(self.folder, LoadOptions()).describe(), Limits())
         return needs.weights, needs.states + needs.page * self.llm._engine.capacity.pages
 
     def idle_steps(self, prompts: Prompts, steps: int) -> float:

@@ -1,4 +1,4 @@
-"""This project against itself: what quantised weights, more experts and a longer allowed context cost."""
+"""This project against itself: what quantized weights, more experts and a longer allowed context cost."""
 
 import json
 import os

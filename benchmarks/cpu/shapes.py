@@ -10,10 +10,11 @@ from typing import Any, Self
 import numpy as np
 from safetensors.numpy import save_file
 
-from convert.config import ModelConfig
-from convert.dialects import parse_config
-from convert.names import is_stacked, released_names
-from convert.tensors import TensorSpec, expected_tensors
+from convert.config.dialects import parse_config
+from convert.config.model import ModelConfig
+from convert.tensors.names import is_stacked, released_names
+from convert.tensors.specs import TensorSpec
+from convert.tensors.table import expected_tensors
 
 
 @dataclass(frozen=True)

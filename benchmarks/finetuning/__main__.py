@@ -9,7 +9,7 @@ from pathlib import Path
 
 from benchmarks.finetuning import facts, race
 from convert.restate import restate_llama
-from minimax_jax.cli.demo import SOURCE
+from minimax_jax.demo import SOURCE
 
 PARTS = ("facts", "race")
 

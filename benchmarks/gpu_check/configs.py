@@ -4,12 +4,13 @@ from dataclasses import replace
 from typing import Any, NamedTuple
 
 from benchmarks.gpu_check import clock
-from convert.config import Mixer, ModelConfig
-from convert.dialects import parse_config
-from convert.generation import GenerationSettings
-from convert.names import is_stacked
-from convert.tensors import TensorSpec, expected_tensors
-from minimax_jax.dummy import RandomWeights
+from convert.config.dialects import parse_config
+from convert.config.generation import GenerationConfig
+from convert.config.model import Mixer, ModelConfig
+from convert.tensors.names import is_stacked
+from convert.tensors.specs import TensorSpec
+from convert.tensors.table import expected_tensors
+from minimax_jax.loading.dummy import RandomWeights
 
 DEVICES = 8
 
@@ -109,7 +110,7 @@ def one_share(family: Family, mixers: tuple[Mixer, ...]) -> RandomWeights:
     config = replace(parse_config(family.small), mixers=mixers, dense_layers=())
     if not clock.on_gpu():
         config = replace(config, nvfp4_experts=family.released.get("nvfp4_experts", config.nvfp4_experts))
-        return RandomWeights(config, expected_tensors(config), GenerationSettings(), None)
+        return RandomWeights(config, expected_tensors(config), GenerationConfig(), None)
     return _cut(replace(config, **family.released, sparse=config.sparse and replace(config.sparse, top_blocks=16)))
 
 
@@ -120,4 +121,4 @@ def _cut(config: ModelConfig) -> RandomWeights:
         name: TensorSpec((spec.shape[0] // DEVICES, *spec.shape[1:]), spec.dtype) if is_stacked(name) else spec
         for name, spec in expected_tensors(config).items()
     }
-    return RandomWeights(config, tensors, GenerationSettings(), None)
+    return RandomWeights(config, tensors, GenerationConfig(), None)

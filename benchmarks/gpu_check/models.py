@@ -16,9 +16,10 @@ from benchmarks.gpu_check import clock, configs, steps
 from benchmarks.gpu_check.workers import Ready, Result
 from convert.padding import pad_checkpoint
 from minimax_jax import LLM, SamplingParams, load
-from minimax_jax.cli.demo import SMALL_HYBRID
-from minimax_jax.engine.sizing import Limits, fit
-from minimax_jax.loading import choose_kernels
+from minimax_jax.config.engine import Limits
+from minimax_jax.demo import SMALL_HYBRID
+from minimax_jax.engine.sizing import fit
+from minimax_jax.loading.kernels import choose_kernels
 from pallas_kernels import dispatch
 
 MODELS: dict[str, tuple[dict[str, Any], dict[str, Any], float]] = {
@@ -54,7 +55,7 @@ def check_auto(ready: Ready, name: str) -> Result:
     capacity = fit(model, Limits(max_model_len=steps.CONTEXT, max_num_seqs=1, max_num_batched_tokens=32), None)
     started = time.monotonic()
     with _choices_of_auto() as result:
-        choose_kernels(model, capacity.kv_dtype, capacity)
+        choose_kernels(model, capacity)
         seconds = time.monotonic() - started
         steps.compile_step(model, steps.Step(1, 1, steps.CONTEXT))
     ready()

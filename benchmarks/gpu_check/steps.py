@@ -15,18 +15,19 @@ from benchmarks.gpu_check import clock, profiling
 from benchmarks.gpu_check.configs import FAMILIES, one_share
 from benchmarks.gpu_check.workers import Ready, Result
 from benchmarks.gpu_check.workers import describe as describe_error
-from minimax_jax.cache import allocate, pages_for
-from minimax_jax.dummy import RandomWeights
-from minimax_jax.engine.buckets import Bucket, make_buckets
-from minimax_jax.engine.packing import pack
-from minimax_jax.engine.programs import Programs
-from minimax_jax.engine.sizing import Limits, fit
-from minimax_jax.engine.steps import Inputs
-from minimax_jax.filling import fill_model
-from minimax_jax.loading import LoadOptions, describe_model
+from minimax_jax.config.engine import Limits, LoadOptions
+from minimax_jax.engine.sampler import NO_TOKEN
+from minimax_jax.engine.sizing import fit
+from minimax_jax.engine.worker.buckets import Bucket, make_buckets
+from minimax_jax.engine.worker.packing import pack
+from minimax_jax.engine.worker.programs import Programs
+from minimax_jax.engine.worker.steps import Inputs
+from minimax_jax.loading.dummy import RandomWeights
+from minimax_jax.loading.prepare import describe_model
+from minimax_jax.loading.weights import load_weights
+from minimax_jax.model.cache import allocate, pages_for
+from minimax_jax.model.sharding import make_mesh
 from minimax_jax.model.stack import MiniMax
-from minimax_jax.sampling import NO_TOKEN
-from minimax_jax.sharding import make_mesh
 from pallas_kernels.dispatch import Kernels
 
 CONTEXT = 8192
@@ -58,10 +59,10 @@ def describe(weights: RandomWeights, kernels: Kernels) -> MiniMax:
     return describe_model(weights.config, weights.tensors, make_mesh(weights.config, 1), LoadOptions(kernels=kernels))
 
 
-def compile_step(model: MiniMax, step: Step) -> tuple[Programs, jax.stages.Compiled]:
+def compile_step(model: MiniMax, step: Step) -> tuple[Programs, list[jax.stages.Compiled]]:
     limits = Limits(max_model_len=step.context, max_num_seqs=step.bucket.rows, enable_prefix_caching=False)
     programs = Programs(model, fit(model, limits, memory=2**50))
-    return programs, programs.lower_step(step.bucket, pages_for(step.context)).compile()
+    return programs, programs.compile_step(pack([], step.bucket, pages_for(step.context)), decode=step.bucket.decode)
 
 
 def time_step(ready: Ready, name: str, step: Step) -> Result:
@@ -99,11 +100,11 @@ class _Engine:
 
     def __init__(self, weights: RandomWeights, step: Step) -> None:
         self._source, self._step, self._model = weights, step, describe(weights, "pallas")
-        self._programs, self._compiled = compile_step(self._model, step)
+        self._programs, _ = compile_step(self._model, step)
 
     def load(self) -> None:
-        fill_model(self._model, self._source, tokenizer=None)
-        self._weights, self._state = jax.tree.leaves(self._model), allocate(self._programs.state)
+        load_weights(self._model, self._source, tokenizer=None)
+        self._programs.weights, self._state = jax.tree.leaves(self._model), allocate(self._programs.state)
 
     def milliseconds(self, repeats: int) -> float:
         started = time.perf_counter()
@@ -114,7 +115,9 @@ class _Engine:
         """Steps launched one after another with no wait, as the engine launches them. Each has other tokens."""
         inputs, rng = self._inputs(), np.random.default_rng(0)
         for tokens in rng.integers(self._model.config.vocab_size, size=(count, len(inputs.tokens)), dtype=np.int32):
-            self._state, outputs = self._compiled(self._weights, self._state, inputs._replace(tokens=tokens))
+            self._state, outputs = self._programs.step(
+                self._state, inputs._replace(tokens=tokens), decode=self._step.bucket.decode
+            )
         return np.asarray(outputs.tokens)[: self._step.rows]
 
     def _inputs(self) -> Inputs:

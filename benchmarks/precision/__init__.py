@@ -1,1 +1,1 @@
-"""The precision study of `docs/precision.md`."""
+"""The precision study of `docs/accuracy.md`."""

@@ -1,4 +1,4 @@
-"""Prints the tables of docs/precision.md and draws its plots. Needs matplotlib, and torch for all but `costs`.
+"""Prints the study of docs/accuracy.md and draws its plots. Needs matplotlib, and torch for all but `costs`.
 
 Run it from the repository's root: python -m benchmarks.precision [drift] [upstream] [rules] [trained] [costs]
 """
@@ -13,7 +13,7 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import FuncFormatter
 
 from benchmarks.precision import costs, faults
-from minimax_jax.cli.demo import SMALL_HYBRID
+from minimax_jax.demo import SMALL_HYBRID
 from minimax_jax.verify.metrics import Errors, percent, relative_error
 from minimax_jax.verify.plot import style
 from minimax_jax.verify.trace import Tokens, Trace

@@ -12,7 +12,7 @@ from jax import Array
 from ml_dtypes import bfloat16
 
 from minimax_jax.runtime import format_bytes
-from minimax_jax.verify.slopes import count_frozen, exact_slopes
+from minimax_jax.verify.checks.slopes import count_frozen, exact_slopes
 from pallas_kernels.matmul.dense import einsum
 
 HEADS, DIM, HIDDEN, VOCABULARY, DEPTH = 64, 128, 6144, 200_064, 80
@@ -48,7 +48,7 @@ def costs() -> Iterator[tuple[str, ...]]:
         x, weight = _draw((ROWS, shape[1]), operands), _draw(shape, operands)
         return _ready(lambda x, weight: einsum("mk,nk->mn", x, weight).astype(result), x, weight)
 
-    def widening(read_as: Any) -> Callable[[], Array]:
+    def dequantizing(read_as: Any) -> Callable[[], Array]:
         stored = _draw((4096, 8, DIM), jnp.float8_e4m3fnuz)
         return _ready(lambda x: jax.lax.bitcast_convert_type(x, read_as).astype(narrow), stored)
 
@@ -60,7 +60,7 @@ def costs() -> Iterator[tuple[str, ...]]:
     yield "head", logits, *_time(product(head, narrow, wide), product(head, narrow, narrow))
     routers = format_bytes(2 * M2_LAYERS * M2_EXPERTS * (M2_HIDDEN + 1))
     yield "router", routers, *_time(product(router, wide, wide), product(router, narrow, narrow))
-    yield "FP8 format", "none", *_time(widening(jnp.float8_e4m3fnuz), widening(jnp.float8_e4m3fn))
+    yield "FP8 format", "none", *_time(dequantizing(jnp.float8_e4m3fnuz), dequantizing(jnp.float8_e4m3fn))
 
 
 def _draw(shape: tuple[int, ...], dtype: Any) -> Array:

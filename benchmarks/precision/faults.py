@@ -10,7 +10,8 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from minimax_jax.model import lightning, moe, softmax, stack
+from minimax_jax.model import stack
+from minimax_jax.model.layers import lightning, moe, softmax
 from pallas_kernels.attention import pages
 
 Fault = AbstractContextManager[None]

@@ -8,11 +8,11 @@ import torch
 import transformers
 from tokenizers import Tokenizer
 
-from minimax_jax.cli.demo import SMALL_HYBRID
-from minimax_jax.engine.sizing import Limits
-from minimax_jax.loading import LoadOptions
-from minimax_jax.verify.subject import Settings, Subject
+from minimax_jax.config.engine import Limits, LoadOptions
+from minimax_jax.demo import SMALL_HYBRID
+from minimax_jax.loading.prepare import PreparedModel, prepare
 from minimax_jax.verify.trace import Feeder, Tokens, Trace, run_whole
+from minimax_jax.verify.variants import load_alone
 from scripts.small_hybrid import text
 
 transformers.logging.disable_progress_bar()
@@ -57,13 +57,12 @@ def chat_tokens(count: int) -> Tokens:
 
 
 def exact(folder: Path, tokens: Tokens) -> Trace:
-    settings = _settings("float32", "auto", len(tokens))
-    return run_whole(Subject(folder, settings).load(settings)[0], tokens, np.arange(len(tokens)))
+    model, _ = load_alone(_prepare(folder, "float32", "auto", len(tokens)))
+    return run_whole(model, tokens, np.arange(len(tokens)))
 
 
 def decode(folder: Path, tokens: Tokens, dtype: str = "bfloat16", kv_cache_dtype: str = "auto") -> Trace:
-    settings = _settings(dtype, kv_cache_dtype, len(tokens))
-    feeder = Feeder(*Subject(folder, settings).load(settings), tokens, np.arange(len(tokens)))
+    feeder = Feeder(*load_alone(_prepare(folder, dtype, kv_cache_dtype, len(tokens))), tokens, np.arange(len(tokens)))
     return feeder.run(decode=True)[0]
 
 
@@ -88,6 +87,6 @@ def decode_in_transformers(folder: Path, tokens: Tokens, dtype: str = "bfloat16"
     return Trace(logits, hidden.float().numpy(), layers=hidden.float().numpy()[:, None])
 
 
-def _settings(dtype: str, kv_cache_dtype: str, tokens: int) -> Settings:
+def _prepare(folder: Path, dtype: str, kv_cache_dtype: str, tokens: int) -> PreparedModel:
     options = LoadOptions(dtype=dtype, kernels="xla", tensor_parallel_size=1)
-    return Settings(options, Limits(kv_cache_dtype=kv_cache_dtype, max_model_len=tokens, max_num_seqs=1))
+    return prepare(folder, options, Limits(kv_cache_dtype=kv_cache_dtype, max_model_len=tokens, max_num_seqs=1))

@@ -6,9 +6,9 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple, Self
 
-from minimax_jax.chat.formats import ReplyFormat
+from minimax_jax.chat.formats.base import ReplyFormat
 from minimax_jax.chat.scanner import Reading, Scanner
-from minimax_jax.chat.schema import Schema, Tool, argument_schemas
+from minimax_jax.structured.schema import Schema, Tool, argument_schemas
 
 Kind = Literal["reasoning", "content", "call", "arguments"]
 
@@ -114,7 +114,6 @@ class ReplyParser:
     def _read_calls(self, start: int) -> Reading[None]:
         """Text from which not even a name can be read goes to the content, so that nothing is lost."""
         text, format = self._text, self._turn.format
-        assert format.read_call is not None
         while not (yield from text.take_after_space(format.calls[1])):
             count = len(self._ids)
             if not (yield from format.read_call(text, self._begin, functools.partial(self._add, "arguments"))):

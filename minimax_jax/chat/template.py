@@ -8,8 +8,8 @@ from typing import Any
 
 import jinja2
 
-from minimax_jax.chat.formats import M1, M3, TEXT_01, detect_format
-from minimax_jax.errors import InputError, check_choice
+from minimax_jax.chat.formats import detect_format
+from minimax_jax.errors import InputError
 from minimax_jax.tokenizer import Tokenizer
 
 Message = Mapping[str, Any]
@@ -21,7 +21,6 @@ PROBE = "probe-7f3a"
 OLDER_ROLES = {"developer": "system", "tool": "function"}
 # These are arguments of the renderer, and one of them would replace the template itself.
 RESERVED = ("self", "messages", "conversation", "tools", "chat_template", "tokenize", "padding", "truncation")
-THINKING_MODES = ("enabled", "disabled", "adaptive")
 
 
 class ChatTemplate:
@@ -64,8 +63,7 @@ class ChatTemplate:
         for name in variables.keys() - {"add_generation_prompt"}:
             if name in RESERVED or name not in re.findall(r"\w+", self._source):
                 raise InputError(f"chat_template_kwargs has {name!r}, which is no setting of this model's template.")
-        if self.format is M3 and "thinking_mode" in variables:
-            check_choice("thinking_mode", variables["thinking_mode"], THINKING_MODES)
+        self.format.check_variables(variables)
 
     def _apply(self, messages: list[dict[str, Any]], tools: Any = None, **variables: Any) -> str:
         variables = {"add_generation_prompt": True, **variables}
@@ -119,15 +117,14 @@ class ChatTemplate:
             reasoning, text = self._split_reasoning(_reasoning(index, message), text)
             # Given a string, even an empty one, a template looks for no tags of its own in the content.
             adapted["reasoning_content"] = reasoning
-            if reasoning and self.format is M1:
-                text = f"<think>\n{reasoning}\n</think>\n\n{text}"
+            text = self.format.write_reasoning(reasoning) + text if reasoning else text
         if not isinstance(calls := message.get("tool_calls") or [], list | tuple):
             raise InputError(f"The tool_calls of message {index} must be a list, not {calls!r:.80}.")
         if calls := [_tool_call(index, call) for call in calls]:
             call_names.update((str(call.get("id")), call["function"]["name"]) for call in calls)
             adapted["tool_calls"] = calls
             if not self._reads_tool_calls:
-                text += self._write_calls([call["function"] for call in calls])
+                text += self.format.write_calls([call["function"] for call in calls])
         if message["role"] == "tool" and not self._reads_strings:
             extra["name"] = message.get("name") or call_names.get(str(message.get("tool_call_id")), "")
             if not extra["name"]:
@@ -143,18 +140,6 @@ class ChatTemplate:
         if found and (before.lstrip().startswith(opening) or (given is None and opening not in before)):
             return given or before.split(opening, 1)[-1].strip("\n"), after.strip("\n")
         return given or "", text
-
-    def _write_calls(self, functions: list[dict[str, Any]]) -> str:
-        """Earlier calls as the model itself wrote them, for the templates that drop `tool_calls`."""
-        dump = functools.partial(json.dumps, ensure_ascii=False)
-        if self.format is M1:
-            lines = "".join(dump({"name": f["name"], "arguments": f["arguments"]}) + "\n" for f in functions)
-            return f"<tool_calls>\n{lines}</tool_calls>"
-        if self.format is TEXT_01:
-            return "".join(
-                f"<function_call>```typescript\nfunctions.{f['name']}({dump(f['arguments'])})\n```" for f in functions
-            )
-        raise InputError("This model's chat template has no place for tool calls. Leave them out.")
 
 
 def _text(index: int, message: Message) -> str:

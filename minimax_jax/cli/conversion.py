@@ -5,25 +5,27 @@ from contextlib import contextmanager
 from datetime import timedelta
 from pathlib import Path
 from time import monotonic
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 from rich import progress
 from rich.console import Console
 
 from convert import ConversionPlan, check_checkpoint, convert_checkpoint, export_checkpoint, plan_conversion
-from convert.survey import Quantize, format_size
-from convert.workers import Progress
-from minimax_jax.cli.options import Revision
+from convert.io.space import format_size
+from convert.io.workers import Progress
+from convert.orbax.plan import Quantize
+from minimax_jax.cli.options import RevisionFlag, expand_flags
 from minimax_jax.errors import InputError
 
 _SECONDS_BETWEEN_LINES = 30
 
 
+@expand_flags
 def convert(
+    hub: RevisionFlag,
     source: Annotated[str, typer.Argument(help="A Hugging Face folder or a Hub id.", show_default=False)],
     destination: Annotated[str | None, typer.Argument(help="The folder to create.", show_default=False)] = None,
-    revision: Revision = None,
     quantize: Annotated[Quantize | None, typer.Option(help="Store projections and experts as FP8 blocks.")] = None,
     dry_run: Annotated[
         bool, typer.Option("--dry-run", help="Check names, shapes and disk space from the headers, and write nothing.")
@@ -34,7 +36,7 @@ def convert(
 ) -> None:
     """Convert a Hugging Face checkpoint into a self-contained Orbax checkpoint. Run it again to resume."""
     if check:
-        if destination is not None or revision is not None or quantize or dry_run:
+        if destination is not None or hub or quantize or dry_run:
             raise InputError("--check takes one converted folder and no other option: `convert --check DESTINATION`.")
         with _showing("Checking") as report:
             check_checkpoint(source, progress=report)
@@ -42,27 +44,26 @@ def convert(
     elif destination is None:
         raise InputError("The destination is missing. Give the folder to create: `convert SOURCE DESTINATION`.")
     elif dry_run:
-        print(_describe(plan_conversion(source, destination, revision=revision, quantize=quantize)))
+        print(_describe(plan_conversion(source, destination, quantize=quantize, **hub)))
     else:
-        print(convert_with_progress(source, destination, revision, quantize))
+        print(convert_with_progress(source, destination, quantize=quantize, **hub))
 
 
+@expand_flags
 def export(
+    hub: RevisionFlag,
     source: Annotated[str, typer.Argument(help="A converted or fine-tuned model's folder.", show_default=False)],
     destination: Annotated[str, typer.Argument(help="The folder to create.", show_default=False)],
-    revision: Revision = None,
 ) -> None:
     """Write a model in the released Hugging Face layout, with any adapter merged."""
     with _showing("Exporting") as report:
-        path = export_checkpoint(source, destination, revision=revision, progress=report)
+        path = export_checkpoint(source, destination, progress=report, **hub)
     print(path)
 
 
-def convert_with_progress(
-    source: str | Path, destination: str | Path, revision: str | None = None, quantize: Quantize | None = None
-) -> Path:
+def convert_with_progress(source: str | Path, destination: str | Path, **options: Any) -> Path:
     with _showing("Converting") as report:
-        return convert_checkpoint(source, destination, revision=revision, quantize=quantize, progress=report)
+        return convert_checkpoint(source, destination, progress=report, **options)
 
 
 def _describe(plan: ConversionPlan) -> str:

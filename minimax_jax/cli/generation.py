@@ -1,6 +1,7 @@
 """The `generate` and `chat` commands."""
 
 import contextlib
+import dataclasses
 import logging
 import sys
 from collections.abc import Iterator
@@ -9,13 +10,14 @@ from typing import Annotated, Any
 import typer
 
 from minimax_jax.chat.parser import Part
-from minimax_jax.cli.options import Conversation, EngineFlags, HostFlags, Model, SamplingFlags, expand_flags
+from minimax_jax.cli.options import EngineFlags, Given, HostFlags, Model, SamplingFlags, expand_flags
+from minimax_jax.config.sampling import SamplingParams
 from minimax_jax.errors import InputError
 from minimax_jax.llm import LLM
-from minimax_jax.params import SamplingParams
 
 logger = logging.getLogger(__name__)
 
+Conversation = list[dict[str, Any]]
 System = Annotated[str | None, typer.Option(help="A system message.", show_default=False)]
 
 
@@ -32,24 +34,34 @@ def generate(
     raw: Annotated[bool, typer.Option("--raw", help="Continue the prompt as it is, with no chat template.")] = False,
 ) -> None:
     """Stream the reply to one prompt."""
-    if hosts.process_id:
-        return engine.follow(model, hosts)
+    if hosts.get("process_id"):
+        return LLM(model, **engine, **hosts).follow()
     prompt = sys.stdin.read().removeprefix("\ufeff") if prompt == "-" else prompt
     check_prompt(prompt)
     if raw and system is not None:
         raise InputError("--system needs the chat template, which --raw turns off. Use one or the other.")
     request = prompt if raw else [*_opening(system), {"role": "user", "content": prompt}]
-    llm = engine.start(model, request, sampling, hosts)
-    show_reply(llm, request, sampling.over(llm.get_default_sampling_params()), parsed=False)
+    llm = start(model, engine | hosts, request, sampling)
+    show_reply(llm, request, dataclasses.replace(llm.get_default_sampling_params(), **sampling), parsed=False)
 
 
 @expand_flags
 def chat(model: Model, engine: EngineFlags, sampling: SamplingFlags, hosts: HostFlags, system: System = None) -> None:
     """Talk to a model, a line a turn."""
-    if hosts.process_id:
-        return engine.follow(model, hosts)
-    llm = engine.start(model, [*_opening(system), {"role": "user", "content": "Hi"}], sampling, hosts)
-    converse(llm, sampling.over(llm.get_default_sampling_params()), _opening(system))
+    if hosts.get("process_id"):
+        return LLM(model, **engine, **hosts).follow()
+    llm = start(model, engine | hosts, [*_opening(system), {"role": "user", "content": "Hi"}], sampling)
+    converse(llm, dataclasses.replace(llm.get_default_sampling_params(), **sampling), _opening(system))
+
+
+def start(model: str, options: Given, prompt: str | Conversation, sampling: Given) -> LLM:
+    """Load the model, unless it would refuse this request."""
+
+    class CheckedLLM(LLM):
+        def _check_before_loading(self) -> None:
+            self._requests.streamed(prompt, dataclasses.replace(self.get_default_sampling_params(), **sampling))
+
+    return CheckedLLM(model, **options)
 
 
 def check_prompt(prompt: str) -> None:

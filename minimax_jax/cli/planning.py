@@ -3,15 +3,15 @@
 import dataclasses
 import json
 import logging
-from dataclasses import dataclass
-from typing import Annotated, Any
+from typing import Annotated
 
 import typer
 
-from convert.outline import open_outline
-from minimax_jax.cli.options import SizeFlags, engine_flag, expand_flags
-from minimax_jax.engine.sizing import Limits, warn_if_snapshots_gave_way
-from minimax_jax.loading import LoadOptions
+from convert.metadata import open_metadata
+from minimax_jax.cli.options import Flags, Given, expand_flags
+from minimax_jax.config.engine import Limits, LoadOptions
+from minimax_jax.engine.sizing import warn_if_snapshots_gave_way
+from minimax_jax.loading.kernels import for_device
 from minimax_jax.planning.compiling import STEPS, check_can_compile, compile_step
 from minimax_jax.planning.deployment import Deployment
 from minimax_jax.planning.gpus import GPUS
@@ -20,15 +20,9 @@ from minimax_jax.planning.report import describe_plan, describe_step
 
 logger = logging.getLogger(__name__)
 
-
-@dataclass(frozen=True)
-class PlanFlags(SizeFlags):
-    tensor_parallel_size: Annotated[int | None, engine_flag("GPUs that share the model.", "the fewest that fit")] = None
-    max_num_seqs: Annotated[int, engine_flag("Sequences that run at once.", True)] = Limits.max_num_seqs
-
-    def make(self, kind: type[Any]) -> Any:
-        """A dataclass of options, from the flags that are its fields."""
-        return kind(**{name: value for name, value in self.given().items() if name in kind.__dataclass_fields__})
+PlanFlags = Annotated[
+    Given, Flags(LoadOptions, Limits, without=["load_format"], shown={"tensor_parallel_size": "the fewest that fit"})
+]
 
 
 @expand_flags
@@ -41,15 +35,20 @@ def plan(
     as_json: Annotated[bool, typer.Option("--json", help="Print one JSON object.")] = False,
 ) -> None:
     """Say what fits on which GPUs, from the config alone."""
-    options, limits = engine.make(LoadOptions), engine.make(Limits)
-    outline = open_outline(model, options.revision)
+    options, limits = LoadOptions.among(engine), Limits.among(engine)
+    metadata = open_metadata(model, options.revision)
     deployment = Deployment(
-        config=outline.config, tensors=outline.tensors, gpu_name=gpu, quantize=quantize, options=options, limits=limits
+        config=metadata.config,
+        tensors=metadata.tensors,
+        gpu_name=gpu,
+        quantize=quantize,
+        options=options,
+        limits=limits,
     )
     if compile_:
         check_can_compile(deployment)
     if options.kernels == "pallas":
-        options.for_device(deployment.gpu.device_kind)
+        for_device(options, deployment.gpu.device_kind)
     if options.tensor_parallel_size is None:
         deployment = deployment.on_fewest()
     if deployment.capacity:

@@ -1,6 +1,5 @@
 """The `verify` command."""
 
-import dataclasses
 import sys
 from pathlib import Path
 from typing import Annotated, Any
@@ -11,15 +10,13 @@ from rich.table import Column, Table
 from rich.text import Text
 
 from minimax_jax.cli.options import EngineFlags, Model, expand_flags
-from minimax_jax.engine.sizing import Limits
+from minimax_jax.config.engine import Limits, LoadOptions
 from minimax_jax.errors import check_choice
-from minimax_jax.loading import LoadOptions
 from minimax_jax.runtime import enable_compilation_cache
 from minimax_jax.verify.metrics import percent
 from minimax_jax.verify.plot import check_destination, save_plot
 from minimax_jax.verify.report import Report
 from minimax_jax.verify.run import run_checks
-from minimax_jax.verify.subject import Settings
 from minimax_jax.verify.text import DEFAULT_TOKENS, read_text
 
 _VERDICTS = {"pass": Text("pass", "green"), "fail": Text("FAIL", "bold red"), "skip": Text("skip", "dim")}
@@ -45,14 +42,18 @@ def verify(
         check_choice("--against", against, ["transformers"])
     if plot is not None:
         check_destination(plot)
-    given = engine.given()
-    limits = Limits(
-        **{field.name: given.pop(field.name) for field in dataclasses.fields(Limits) if field.name in given}
-    )
-    asked, words = Settings(LoadOptions(**given), limits), None if text is None else read_text(text)
+    words = None if text is None else read_text(text)
     enable_compilation_cache()
 
-    report = run_checks(model, asked, tokens=tokens, text=words, layers=layers, against_transformers=bool(against))
+    report = run_checks(
+        model,
+        LoadOptions.among(engine),
+        Limits.among(engine),
+        tokens=tokens,
+        text=words,
+        layers=layers,
+        against_transformers=bool(against),
+    )
     if as_json:
         print(report.to_json())
     else:

@@ -11,9 +11,9 @@ import hashlib
 import itertools
 from array import array
 
-from minimax_jax.cache import pages_for
 from minimax_jax.engine.pool import Pool
 from minimax_jax.engine.sequence import Chunk, Sequence
+from minimax_jax.model.cache import pages_for
 from pallas_kernels.attention import PAGE_SIZE
 
 

@@ -7,16 +7,16 @@ import jax
 import numpy as np
 from jaxtyping import Float32
 
+from minimax_jax.distributed import ALONE, Hosts
 from minimax_jax.engine.allocator import Allocator
-from minimax_jax.engine.runner import Runner
+from minimax_jax.engine.sampler import NO_TOKEN
 from minimax_jax.engine.scheduler import Scheduler
 from minimax_jax.engine.sequence import Chunk, Sequence
 from minimax_jax.engine.sizing import Capacity
-from minimax_jax.engine.steps import Outputs, Scores
-from minimax_jax.hosts import ALONE, Hosts
+from minimax_jax.engine.worker.runner import Runner
+from minimax_jax.engine.worker.steps import Outputs, Scores
 from minimax_jax.model.stack import MiniMax
 from minimax_jax.outputs import Logprob, TokenLogprobs
-from minimax_jax.sampling import NO_TOKEN
 from minimax_jax.tokenizer import Tokenizer
 
 
@@ -114,7 +114,17 @@ class Engine:
                 gained.append(sequence)
             if sequence.finished:
                 self.scheduler.remove(sequence)
+        self._look_ahead([sequence for sequence in gained if sequence.constraint and not sequence.finished])
         return gained
+
+    def _look_ahead(self, constrained: list[Sequence]) -> None:
+        kinds: set[Any] = {type(sequence.constraint) for sequence in constrained}
+        for kind in kinds:
+            batch = [sequence for sequence in constrained if type(sequence.constraint) is kind]
+            for sequence, error in zip(batch, kind.look_ahead([each.constraint for each in batch]), strict=True):
+                if error:
+                    sequence.failure = error
+                    self.scheduler.remove(sequence)
 
     def _emit(self, sequence: Sequence, token: int, scores: Scores, row: int) -> None:
         if sequence.prompt_logits is not None:

@@ -8,15 +8,16 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from convert.generation import GenerationSettings
+from convert.checkpoint import Checkpoint
+from convert.metadata import Metadata
 from minimax_jax.chat.parser import Turn, parse_reply
 from minimax_jax.chat.template import ChatTemplate
+from minimax_jax.config.sampling import SamplingParams
+from minimax_jax.engine.detokenizer import ReplyText
 from minimax_jax.engine.sequence import Sequence
 from minimax_jax.engine.sizing import Capacity
-from minimax_jax.engine.text import ReplyText
 from minimax_jax.errors import InputError, check_integer, check_token_ids
 from minimax_jax.outputs import RequestMetrics, RequestOutput
-from minimax_jax.params import SamplingParams
 from minimax_jax.tokenizer import Tokenizer
 
 Prompt = str | Mapping[str, Any]
@@ -48,19 +49,11 @@ class Requests:
     """Makes the requests that one engine can run. Several threads may use it at once."""
 
     def __init__(
-        self,
-        vocab_size: int,
-        capacity: Capacity,
-        tokenizer: Tokenizer | None,
-        generation: GenerationSettings,
-        seed: int | None,
+        self, source: Metadata | Checkpoint, capacity: Capacity, tokenizer: Tokenizer | None, seed: int | None
     ) -> None:
-        self._vocab_size = vocab_size
-        self._capacity = capacity
-        self._tokenizer = tokenizer
-        self._generation = generation
-        self._seeds = np.random.SeedSequence(seed)
-        self._seeding = threading.Lock()
+        self._vocab_size, self._generation = source.config.vocab_size, source.generation
+        self._capacity, self._tokenizer = capacity, tokenizer
+        self._seeds, self._seeding = np.random.SeedSequence(seed), threading.Lock()
 
     def need_tokenizer(self) -> Tokenizer:
         if self._tokenizer is None:

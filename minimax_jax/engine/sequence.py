@@ -2,15 +2,15 @@
 
 import time
 from dataclasses import dataclass, field
-from typing import NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 from jaxtyping import Float32, UInt32
 
-from minimax_jax.engine.text import ReplyText
+from minimax_jax.config.sampling import SamplingParams
+from minimax_jax.engine.detokenizer import ReplyText
 from minimax_jax.errors import InputError
 from minimax_jax.outputs import CompletionOutput, FinishReason, TokenLogprobs
-from minimax_jax.params import SamplingParams
 
 
 class Constraint(Protocol):
@@ -20,7 +20,11 @@ class Constraint(Protocol):
     """A bit for each token that may come next, lowest first."""
 
     def accept(self, token: int) -> bool:
-        """Move past a token, and say whether the reply is complete. An `InputError` fails this sequence alone."""
+        """Move past a token, and say whether the reply is complete."""
+
+    @staticmethod
+    def look_ahead(batch: list[Any]) -> list[InputError | None]:
+        """Bring `allowed` up to date in several of this class at once. An error fails its own sequence alone."""
 
 
 @dataclass(eq=False)
@@ -105,19 +109,12 @@ class Sequence:
             self.finish_reason = "stop"
         elif (stop := self.reply.add(token)) is not None:
             self.finish_reason, self.stop_reason = "stop", stop
-        elif self.constraint and self._completes(self.constraint, token):
+        elif self.constraint and self.constraint.accept(token):
             self.finish_reason = "stop"
         elif len(self.tokens) >= self.max_length:
             self.finish_reason = "length"
         if self.finished:
             self.reply.close()
-
-    def _completes(self, constraint: Constraint, token: int) -> bool:
-        try:
-            return constraint.accept(token)
-        except InputError as error:
-            self.failure = error
-            return True
 
     def output(self, index: int) -> CompletionOutput:
         tokens, logprobs = self.generated, self.logprobs

@@ -1,7 +1,6 @@
 """How much cache fits beside the weights, worked out before any weight is read."""
 
 import logging
-import numbers
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -10,49 +9,22 @@ import jax.numpy as jnp
 from jax.sharding import Mesh
 from jax.typing import DTypeLike
 
-from minimax_jax.cache import bytes_per_device, describe_caches, pages_for
-from minimax_jax.dtypes import cache_dtype
-from minimax_jax.engine.steps import History, State
-from minimax_jax.errors import InputError, check_integer
+from minimax_jax.config.dtypes import cache_dtype
+from minimax_jax.config.engine import Limits
+from minimax_jax.engine.worker.steps import History, State
+from minimax_jax.errors import InputError
+from minimax_jax.model.cache import bytes_per_device, describe_caches, pages_for
+from minimax_jax.model.sharding import sharding, ways
 from minimax_jax.model.stack import MiniMax
 from minimax_jax.runtime import format_bytes
-from minimax_jax.sharding import sharding, ways
 from pallas_kernels.attention.pages import PAGE_SIZE
+from pallas_kernels.dispatch import is_host
 
 logger = logging.getLogger(__name__)
 
 CPU_KV_BYTES = 2 * 2**30
 """The default limit on KV pages in host memory, shared by all CPU devices."""
 UNSTATED_CONTEXT = 2**20
-
-
-@dataclass(frozen=True, kw_only=True)
-class Limits:
-    """The options of `LLM` that decide the engine's size."""
-
-    kv_cache_dtype: DTypeLike = "auto"
-    max_model_len: int | None = None
-    max_num_seqs: int = 64
-    max_num_batched_tokens: int = 2048
-    gpu_memory_utilization: float = 0.9
-    kv_cache_memory_bytes: int | None = None
-    enable_prefix_caching: bool = True
-    max_num_snapshots: int | None = None
-
-    def __post_init__(self) -> None:
-        cache_dtype(self.kv_cache_dtype, auto=jnp.float32)
-        check_integer("max_num_seqs", self.max_num_seqs, least=1)
-        check_integer("max_num_batched_tokens", self.max_num_batched_tokens, least=1)
-        for name in ("max_model_len", "kv_cache_memory_bytes", "max_num_snapshots"):
-            if getattr(self, name) is not None:
-                check_integer(name, getattr(self, name), least=1)
-        share = self.gpu_memory_utilization
-        if not isinstance(share, numbers.Real) or not 0 < share <= 1:
-            raise InputError(f"gpu_memory_utilization must be above 0 and at most 1, not {share!r}.")
-        if not isinstance(self.enable_prefix_caching, bool):
-            raise InputError(f"enable_prefix_caching must be True or False, not {self.enable_prefix_caching!r}.")
-        if self.max_num_snapshots and not self.enable_prefix_caching:
-            raise InputError("max_num_snapshots is for prefix caching, which is off. Leave one of the two options out.")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -200,7 +172,7 @@ def warn_if_snapshots_gave_way(limits: Limits, capacity: Capacity) -> None:
 def log_capacity(model: MiniMax, limits: Limits, capacity: Capacity, pool_fraction: float) -> None:
     needs, utilization = footprint(model, capacity.granted(limits)), limits.gpu_memory_utilization
     warn_if_snapshots_gave_way(limits, capacity)
-    if pool_fraction < utilization and model.mesh.devices.flat[0].platform != "cpu":
+    if pool_fraction < utilization and not is_host(model.mesh):
         logger.warning(
             "JAX's pool holds only %g of each GPU, less than gpu_memory_utilization=%g. Create the LLM before any "
             "other use of JAX, or set XLA_PYTHON_CLIENT_MEM_FRACTION=%g.",

@@ -9,16 +9,16 @@ from flax import nnx
 from jax.sharding import PartitionSpec
 from jaxtyping import Array, ArrayLike, Float32, Int
 
-from minimax_jax.batch import Batch, Hidden
-from minimax_jax.cache import CACHE_SPECS, LayerCaches
 from minimax_jax.errors import check_token_ids
-from minimax_jax.model.block import Block
-from minimax_jax.model.lightning import decay_slopes
-from minimax_jax.model.linear import Embedding
-from minimax_jax.model.norm import RMSNorm
+from minimax_jax.model.batch import Batch, Hidden
+from minimax_jax.model.cache import CACHE_SPECS, LayerCaches
+from minimax_jax.model.layers.block import Block
+from minimax_jax.model.layers.lightning import decay_slopes
+from minimax_jax.model.layers.linear import Embedding
+from minimax_jax.model.layers.norm import RMSNorm
+from minimax_jax.model.sharding import partition
+from minimax_jax.model.vocabulary import Vocabulary
 from minimax_jax.model.weights import Blueprint, named_weights
-from minimax_jax.sharding import partition
-from minimax_jax.vocabulary import Vocabulary
 
 Caches = TypeVar("Caches", LayerCaches, None)
 REPLICATED = PartitionSpec()

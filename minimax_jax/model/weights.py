@@ -11,15 +11,15 @@ from flax import nnx
 from jax.sharding import Mesh
 from jax.typing import DTypeLike
 
-from convert.config import ModelConfig
-from convert.tensors import TensorSpec
+from convert.config.model import ModelConfig
+from convert.tensors.specs import TensorSpec
 from minimax_jax.errors import InputError
-from minimax_jax.sharding import Axes, sharding, ways
+from minimax_jax.model.sharding import Axes, sharding, ways
 from pallas_kernels.dispatch import Kernels
 
 
 class Frozen(nnx.Variable):
-    """A weight that gradients do not train: quantised values, their scales, and the router's bias."""
+    """A weight that gradients do not train: quantized values, their scales, and the router's bias."""
 
 
 class Scales(Frozen):
@@ -58,7 +58,7 @@ class Blueprint:
         return kind(self._describe(shape, dtype, axes), axes=axes)
 
     def declare_scales(self, values: nnx.Variable, block: tuple[int, int] | None, dtype: DTypeLike) -> Scales:
-        """The scales of quantised values, with blocks made finer wherever a device's slice would cut one."""
+        """The scales of quantized values, with blocks made finer wherever a device's slice would cut one."""
         assert block is not None
         shape, axes = values.shape, values.axes
         local = sharding(self.mesh, axes).shard_shape(shape)

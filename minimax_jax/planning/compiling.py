@@ -2,18 +2,20 @@
 
 import time
 from dataclasses import dataclass, replace
+from typing import Any
 
 import jax
 
-from minimax_jax.cache import pages_for
-from minimax_jax.engine.buckets import make_buckets
-from minimax_jax.engine.programs import Programs
+from minimax_jax.engine.worker.buckets import make_buckets
+from minimax_jax.engine.worker.packing import pack
+from minimax_jax.engine.worker.programs import Programs
 from minimax_jax.errors import InputError
-from minimax_jax.loading import choose_kernels
+from minimax_jax.loading.kernels import choose_kernels
+from minimax_jax.model.cache import pages_for
+from minimax_jax.model.sharding import make_mesh
 from minimax_jax.planning import hlo, toolchain
 from minimax_jax.planning.deployment import Deployment
 from minimax_jax.planning.gpus import check_compilable, stand_ins
-from minimax_jax.sharding import make_mesh
 from pallas_kernels import dispatch
 
 STEPS = ("prefill", "decode")
@@ -56,16 +58,17 @@ def compile_here(deployment: Deployment, step: str) -> CompiledStep:
     devices = stand_ins(deployment.gpu, size, deployment.memory)
     mesh = make_mesh(deployment.config, size, options.expert_parallel_size, devices)
     model = deployment.describe(mesh)
-    choose_kernels(model, capacity.kv_dtype, capacity)
+    choose_kernels(model, capacity)
 
     programs, buckets = Programs(model, capacity), make_buckets(capacity.max_num_seqs, capacity.max_num_batched_tokens)
     bucket = max(each for each in buckets if each.decode == (step == "decode"))
     with jax.sharding.use_abstract_mesh(mesh.abstract_mesh):
-        compiled = programs.lower_step(bucket, pages_for(capacity.max_model_len)).compile()
-    memory, program = compiled.memory_analysis(), compiled.as_text()
-    assert memory is not None
-    assert program is not None
-    arguments, in_place = memory.argument_size_in_bytes, memory.alias_size_in_bytes
+        compiled = programs.compile_step(pack([], bucket, pages_for(capacity.max_model_len)), decode=bucket.decode)
+    memory: list[Any] = [each.memory_analysis() for each in compiled]
+    program, temporary = compiled[0].as_text() or "", max(each.temp_size_in_bytes for each in memory)
+    arguments, in_place, outputs = (
+        sum(getattr(each, f"{part}_size_in_bytes") for each in memory) for part in ("argument", "alias", "output")
+    )
     return CompiledStep(
         step=step,
         tokens=bucket.tokens,
@@ -73,9 +76,9 @@ def compile_here(deployment: Deployment, step: str) -> CompiledStep:
         seconds=round(time.monotonic() - started, 1),
         argument_bytes=arguments,
         in_place_bytes=in_place,
-        temporary_bytes=memory.temp_size_in_bytes,
-        total_bytes=arguments + memory.temp_size_in_bytes + memory.output_size_in_bytes - in_place,
+        temporary_bytes=temporary,
+        total_bytes=arguments + temporary + outputs - in_place,
         kernel_launches=hlo.kernel_launches(program),
         collectives=hlo.collectives(program),
-        copies=hlo.copies(program, ("weights", "state.caches")),
+        copies=hlo.copies(program, ("weights", "args[0]")),
     )

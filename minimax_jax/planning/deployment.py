@@ -6,15 +6,17 @@ from dataclasses import dataclass, field, replace
 
 from jax.sharding import AbstractMesh
 
-from convert.config import ModelConfig
-from convert.quantisation import as_fp8
-from convert.tensors import TensorSpec, expected_tensors
-from minimax_jax.engine.sizing import Capacity, DoesNotFit, Limits, fit
+from convert.config.model import ModelConfig
+from convert.config.quantization import as_fp8
+from convert.tensors.specs import TensorSpec
+from convert.tensors.table import expected_tensors
+from minimax_jax.config.engine import Limits, LoadOptions
+from minimax_jax.engine.sizing import Capacity, DoesNotFit, fit
 from minimax_jax.errors import check_choice
-from minimax_jax.loading import LoadOptions, describe_model
+from minimax_jax.loading.prepare import describe_model
+from minimax_jax.model.sharding import MESH_AXES, AnyMesh, mesh_shape, workable_sizes
 from minimax_jax.model.stack import MiniMax
 from minimax_jax.planning.gpus import GPU, find_gpu
-from minimax_jax.sharding import MESH_AXES, AnyMesh, mesh_shape, workable_sizes
 
 MOST_GPUS = 64
 

@@ -4,12 +4,12 @@ import math
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
-from convert.shapes import weight_shapes
+from convert.tensors.shapes import weight_shapes
 from minimax_jax.engine.sizing import Capacity, footprint
+from minimax_jax.model.sharding import ways
 from minimax_jax.planning.deployment import Deployment
 from minimax_jax.planning.gpus import GPUS
 from minimax_jax.planning.traffic import decode_bytes
-from minimax_jax.sharding import ways
 from pallas_kernels.attention import PAGE_SIZE
 
 

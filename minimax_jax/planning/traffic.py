@@ -1,7 +1,7 @@
 """The least that a decode step must move through each device's memory."""
 
-from minimax_jax.cache import bytes_per_device, describe_caches
 from minimax_jax.engine.sizing import Capacity
+from minimax_jax.model.cache import bytes_per_device, describe_caches
 from minimax_jax.model.stack import MiniMax
 from minimax_jax.model.weights import named_weights
 from pallas_kernels.attention import PAGE_SIZE, KVPages

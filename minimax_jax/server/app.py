@@ -6,7 +6,6 @@ import logging
 import secrets
 import time
 from collections.abc import AsyncIterator, Callable
-from dataclasses import dataclass
 from typing import Any
 
 from fastapi import APIRouter, Depends, FastAPI, Request, Response
@@ -15,37 +14,25 @@ from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 
-from minimax_jax.errors import InputError, check_integer
-from minimax_jax.server.chat import Chat
-from minimax_jax.server.completions import Completion
+from minimax_jax.config.engine import ServerOptions
+from minimax_jax.errors import InputError
+from minimax_jax.server.backend import Backend
 from minimax_jax.server.errors import ApiError
-from minimax_jax.server.exchange import Backend, Exchange
 from minimax_jax.server.jobs import Dispatcher, Job
 from minimax_jax.server.metrics import Metrics
-from minimax_jax.server.protocol import Body, ChatBody, CompletionBody, Json
+from minimax_jax.server.openai.chat import ChatHandler
+from minimax_jax.server.openai.completions import CompletionHandler
+from minimax_jax.server.openai.handler import Handler
+from minimax_jax.server.openai.protocol import Body, ChatBody, CompletionBody, Json
 
 logger = logging.getLogger(__name__)
-
-
-@dataclass(frozen=True, kw_only=True)
-class Settings:
-    name: str
-    api_key: str | None
-    max_queued: int
-    max_request_bytes: int
-
-    def __post_init__(self) -> None:
-        check_integer("--max-queued", self.max_queued, least=0)
-        check_integer("--max-request-bytes", self.max_request_bytes, least=1)
-        if self.api_key == "":
-            raise InputError("--api-key is empty. Give a key, or leave the flag out to ask for none.")
 
 
 class Service:
     """It answers from the start, with 503 until it has a `backend`."""
 
-    def __init__(self, settings: Settings) -> None:
-        self.settings, self.metrics = settings, Metrics()
+    def __init__(self, name: str, options: ServerOptions) -> None:
+        self.name, self.options, self.metrics = name, options, Metrics()
         self.backend: Backend | None = None
         self._created = int(time.time())
         self._watchers: set[asyncio.Task[None]] = set()
@@ -62,7 +49,7 @@ class Service:
 
     async def _authorize(self, request: Request) -> None:
         scheme, _, key = request.headers.get("authorization", "").partition(" ")
-        if (wanted := self.settings.api_key) and not (
+        if (wanted := self.options.api_key) and not (
             scheme.lower() == "bearer" and secrets.compare_digest(key.encode("latin-1"), wanted.encode())
         ):
             raise ApiError(401, "Send this server's API key, as `Authorization: Bearer KEY`.", code="invalid_api_key")
@@ -82,12 +69,12 @@ class Service:
         return _json(self._card())
 
     async def _chat(self, request: Request) -> Response:
-        return await self._respond(request, ChatBody, Chat)
+        return await self._respond(request, ChatBody, ChatHandler)
 
     async def _complete(self, request: Request) -> Response:
-        return await self._respond(request, CompletionBody, Completion)
+        return await self._respond(request, CompletionBody, CompletionHandler)
 
-    async def _respond(self, request: Request, kind: type[Body], prepare: Callable[..., Exchange]) -> Response:
+    async def _respond(self, request: Request, kind: type[Body], prepare: Callable[..., Handler]) -> Response:
         try:
             response = await self._generate(request, kind, prepare)
         except Exception as error:
@@ -95,24 +82,24 @@ class Service:
         self.metrics.responses.labels(response.status_code).inc()
         return response
 
-    async def _generate(self, request: Request, kind: type[Body], prepare: Callable[..., Exchange]) -> Response:
+    async def _generate(self, request: Request, kind: type[Body], prepare: Callable[..., Handler]) -> Response:
         body, backend = kind.parse(await self._read(request)), self._ready()
         self._check_name(body.model)
         job = backend.dispatcher.open(body.choices, body.stream)
         self._watchers.add(watcher := asyncio.create_task(_close_at_the_end(request, backend.dispatcher, job)))
         watcher.add_done_callback(self._watchers.discard)
         try:
-            exchange = await asyncio.to_thread(prepare, backend, body)
+            handler = await asyncio.to_thread(prepare, backend, body)
         except RecursionError:
             raise InputError("The request is nested too deeply.") from None
-        backend.dispatcher.start(job, exchange.sequences)
+        backend.dispatcher.start(job, handler.sequences)
         if not body.stream:
-            return _json(await exchange.whole(job.updates()))
-        events, unbuffered = _events(exchange.chunks(job.updates())), {"Cache-Control": "no-cache"}
+            return _json(await handler.whole(job.updates()))
+        events, unbuffered = _events(handler.chunks(job.updates())), {"Cache-Control": "no-cache"}
         return StreamingResponse(events, media_type="text/event-stream", headers=unbuffered)
 
     async def _read(self, request: Request) -> bytes:
-        most, raw = self.settings.max_request_bytes, bytearray()
+        most, raw = self.options.max_request_bytes, bytearray()
         async for piece in request.stream():
             raw += piece
             if len(raw) > most:
@@ -129,12 +116,12 @@ class Service:
         return self.backend
 
     def _check_name(self, name: str | None) -> None:
-        if name not in (None, self.settings.name):
-            message = f"This server has the model {self.settings.name!r}, and not {name!r:.80}."
+        if name not in (None, self.name):
+            message = f"This server has the model {self.name!r}, and not {name!r:.80}."
             raise ApiError(404, message, param="model", code="model_not_found")
 
     def _card(self) -> Json:
-        card = {"id": self.settings.name, "object": "model", "created": self._created, "owned_by": "minimax-jax"}
+        card = {"id": self.name, "object": "model", "created": self._created, "owned_by": "minimax-jax"}
         return card | {"max_model_len": self._ready().max_model_len}
 
 

@@ -10,12 +10,13 @@ from collections.abc import Callable
 import uvicorn
 
 from minimax_jax.chat.formats import detect_format
+from minimax_jax.config.engine import ServerOptions
 from minimax_jax.errors import InputError
 from minimax_jax.llm import LLM
-from minimax_jax.server.app import Service, Settings
-from minimax_jax.server.exchange import Backend
-from minimax_jax.server.guide import Guides
+from minimax_jax.server.app import Service
+from minimax_jax.server.backend import Backend
 from minimax_jax.server.jobs import Dispatcher
+from minimax_jax.structured.matcher import GrammarCompiler
 
 logger = logging.getLogger(__name__)
 
@@ -24,9 +25,9 @@ _BACKLOG = 2048
 _KEEP_ALIVE_SECONDS = 120
 
 
-def serve(load: Callable[[], LLM], host: str, port: int, settings: Settings) -> bool:
+def serve(load: Callable[[], LLM], name: str, options: ServerOptions) -> bool:
     """Answer until a signal comes, and say whether the engine stayed sound. It must be called on the main thread."""
-    service = Service(settings)
+    service = Service(name, options)
     config = uvicorn.Config(
         service.app,
         log_config=None,  # Its own would close the process's other log handlers.
@@ -35,10 +36,10 @@ def serve(load: Callable[[], LLM], host: str, port: int, settings: Settings) -> 
         backlog=_BACKLOG,
         timeout_keep_alive=_KEEP_ALIVE_SECONDS,
     )
-    server, listener = uvicorn.Server(config), _listen(host, port)
+    server, listener = uvicorn.Server(config), _listen(options.host, options.port)
     address, port = listener.getsockname()[:2]
     url = f"http://{f'[{address}]' if ':' in address else address}:{port}"
-    if not settings.api_key and not ipaddress.ip_address(address).is_loopback:
+    if not options.api_key and not ipaddress.ip_address(address).is_loopback:
         logger.warning("Anyone who can reach %s can use this model. --api-key would ask them for a key.", url)
     logger.info("Listening at %s, where /health will say when the model is ready", url)
     http = threading.Thread(target=server.run, args=([listener],), name="http", daemon=True)
@@ -47,7 +48,7 @@ def serve(load: Callable[[], LLM], host: str, port: int, settings: Settings) -> 
     backend = _prepare(load(), service)
     on_first_signal(lambda: setattr(server, "should_exit", True))
     service.backend = backend
-    logger.info("Ready: %s/v1 serves %s", url, settings.name)
+    logger.info("Ready: %s/v1 serves %s", url, name)
     backend.dispatcher.run(http.is_alive)
     return backend.dispatcher.failure is None
 
@@ -81,8 +82,8 @@ def _prepare(llm: LLM, service: Service) -> Backend:
     engine, tokenizer = llm._engine, llm._requests.need_tokenizer()
     format = detect_format(str(tokenizer.pretrained.chat_template))
     logger.info("Replies are read as %s. Compiling every step, so that no request has to wait for that", format.name)
-    guides = Guides(tokenizer, engine.vocabulary, format.tags)
+    grammars = GrammarCompiler(tokenizer, engine.vocabulary, format.tags)
     llm.warm_up()
     service.metrics.watch(engine.scheduler)
-    dispatcher = Dispatcher(engine, service.metrics, service.settings.max_queued)
-    return Backend(service.settings.name, llm.max_model_len, llm._requests, guides, dispatcher)
+    dispatcher = Dispatcher(engine, service.metrics, service.options.max_queued)
+    return Backend(service.name, llm.max_model_len, llm._requests, grammars, dispatcher)

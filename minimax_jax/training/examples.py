@@ -78,7 +78,7 @@ class Reader:
             raise InputError('"messages" must have an assistant\'s turn to learn, and a message before the first.')
         text, pieces = "", list[tuple[str, bool]]()
         for index in turns:
-            prompt, reply = self._exchange(messages[: index + 1], tools)
+            prompt, reply = self._prompt_and_reply(messages[: index + 1], tools)
             if not prompt.startswith(text):
                 yield self._join(pieces)
                 text, pieces = "", []
@@ -86,7 +86,7 @@ class Reader:
             text = prompt + reply
         yield self._join(pieces)
 
-    def _exchange(self, messages: list[Any], tools: Any) -> tuple[str, str]:
+    def _prompt_and_reply(self, messages: list[Any], tools: Any) -> tuple[str, str]:
         """The prompt for the last message, and that message as the model would write it."""
         template, format = self._template, self._template.format
         prompt, whole = (

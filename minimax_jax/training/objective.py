@@ -8,9 +8,9 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, ArrayLike, Bool, Float32, Int
 
-from minimax_jax.batch import Batch, Hidden
 from minimax_jax.errors import InputError, check_token_ids
-from minimax_jax.model.block import Block
+from minimax_jax.model.batch import Batch, Hidden
+from minimax_jax.model.layers.block import Block
 from minimax_jax.model.stack import REPLICATED, MiniMax, run_layers, unembed
 
 CHUNK = 128

@@ -10,25 +10,28 @@ import time
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any, cast
 
-from jax.typing import DTypeLike
-
-from convert.staging import check_destination, resolve_destination, writing_to
-from convert.tuning import save_tuned
-from minimax_jax.engine.sizing import Limits
-from minimax_jax.errors import InputError, check_integer
-from minimax_jax.loading import LoadOptions
+from convert.checkpoint import Checkpoint
+from convert.io.files import StrPath
+from convert.io.space import require_space
+from convert.io.staging import check_destination, resolve_destination, writing_to
+from convert.tuning import identify, save_tuned
+from minimax_jax.config.declaring import takes
+from minimax_jax.config.engine import Limits, LoadOptions
+from minimax_jax.config.training import TrainingOptions
+from minimax_jax.errors import InputError
+from minimax_jax.loading.prepare import PreparedModel, prepare
+from minimax_jax.loading.weights import stop_tokens
 from minimax_jax.runtime import enable_compilation_cache, request_memory_pool
 from minimax_jax.training.batches import LEAST_TO_HOLD_OUT, Packer, hold_out, shuffled
 from minimax_jax.training.examples import Example, Reader
-from minimax_jax.training.settings import Recipe
-from minimax_jax.training.subject import Subject
+from minimax_jax.training.trainable import count_trained, made_trainable
 from minimax_jax.training.workspace import Workspace, workspace
-from pallas_kernels.dispatch import Kernels
 
 logger = logging.getLogger(__name__)
 
-PathLike = str | os.PathLike[str]
+FOR_INFERENCE = ("fp8_activations", "load_format")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -55,67 +58,22 @@ class FinetuneResult:
     """By the step after which each was measured. Step 0 is the model as it came."""
 
 
+@takes(TrainingOptions, LoadOptions, without=FOR_INFERENCE)
 def finetune(
-    model: PathLike,
-    data: PathLike,
-    output: PathLike,
+    model: StrPath,
+    data: StrPath,
+    output: StrPath,
     *,
-    steps: int = 100,
-    learning_rate: float | None = None,
-    lora_rank: int | None = None,
-    full: bool = False,
-    batch_tokens: int | None = None,
-    accumulation: int = 1,
-    warmup_steps: int | None = None,
-    weight_decay: float = 0.01,
-    max_grad_norm: float = 1.0,
-    load_balancing: float | None = None,
-    held_out: float | None = None,
-    eval_data: PathLike | None = None,
-    save_every: int | None = None,
-    seed: int = 0,
-    revision: str | None = None,
-    dtype: DTypeLike = "auto",
-    tensor_parallel_size: int | None = None,
-    expert_parallel_size: int | None = None,
-    kernels: Kernels = "auto",
     progress: Callable[[TrainingStep], object] | None = None,
+    **options: Any,
 ) -> FinetuneResult:
     """Fine-tune a model on a JSON Lines file. After an interruption, the same call resumes.
 
-    Args:
-        model: An Orbax folder, a Hugging Face folder, a Hub id or an earlier run's output.
-        data: Each line has "text", or "messages" of which the assistant's are learned.
-        output: The folder to create, which then loads as any other model does.
-        steps: The number of updates.
-        learning_rate: Its peak. By default 1e-3 for LoRA, and 2e-5 with `full`.
-        lora_rank: By default 16, or that of the adapter that `model` has.
-        full: Train the weights themselves, in place of an adapter. Quantised ones become bfloat16.
-        batch_tokens: Examples are packed into batches of this many tokens. By default 1,024, or as the data needs.
-        accumulation: The batches in one step.
-        warmup_steps: By default a tenth of the steps.
-        weight_decay: AdamW's.
-        max_grad_norm: Gradients are clipped to this.
-        load_balancing: The weight of that loss, which comes only with `full`. By default 0.001.
-        held_out: The share of lines to measure on and not train on. By default 5%, if there are 20 or more.
-        eval_data: A file to measure on, in place of those.
-        save_every: The steps between checkpoints and held-out losses. By default a fifth of all.
-        seed: Decides the order of the data, the lines held out and a new adapter's values.
-        revision: For a Hub id: a branch, a tag or a commit.
-        dtype: That of the products. This and the next three are as for `LLM`.
-        progress: Called after each step.
+    Each line of `data` has "text", or "messages" of which the assistant's are learned. `output` is the folder to
+    create, which then loads as any other model does. `progress` is called after each step.
     """
-    given = locals()
-    recipe = Recipe(**{field.name: given[field.name] for field in dataclasses.fields(Recipe)})
-    options = LoadOptions(
-        **{field.name: given[field.name] for field in dataclasses.fields(LoadOptions) if field.name in given}
-    )
-    if save_every is not None:
-        check_integer("save_every", save_every, least=1)
-    if eval_data is not None and held_out is not None:
-        raise InputError("eval_data takes the place of held_out. Give one of the two.")
-    files = [Path(os.path.expanduser(each)) for each in (data, eval_data) if each is not None]
-    # Said now, since opening the model may mean a long download.
+    recipe, loading = TrainingOptions.among(options), LoadOptions.among(options)
+    files = [Path(os.path.expanduser(each)) for each in (data, recipe.eval_data) if each is not None]
     if missing := [file for file in files if not file.exists()]:
         raise InputError(f"There is no file {missing[0]}. Give a JSON Lines file.")
     output = resolve_destination(output)
@@ -124,21 +82,31 @@ def finetune(
     pool_fraction = request_memory_pool(Limits.gpu_memory_utilization)
     enable_compilation_cache()
 
-    subject = Subject(model, recipe, options)
-    training, measuring = _read(subject, files, recipe)
+    prepared = prepare(model, loading)
+    base = cast(Checkpoint, prepared.source)
+    prepared = dataclasses.replace(prepared, source=made_trainable(base, model, recipe))
+    described = prepared.describe()
+    count = count_trained(described, recipe.full, pool_fraction)
+    training, measuring = _read(prepared, files, recipe)
+
+    base.download()
     digest = hashlib.sha256(b"|".join(part.tobytes() for example in training + measuring for part in example))
-    run = {"model": subject.fingerprint, "data": digest.hexdigest(), "dtype": subject.dtype, **vars(recipe)}
+    run = {"model": identify(base), "data": digest.hexdigest(), "dtype": described.dtype.name}
+    # The data's digest covers the first of these, and the second does not change the result.
+    run |= {name: value for name, value in vars(recipe).items() if name not in ("eval_data", "save_every")}
     with workspace(output, run) as work:
-        subject.check_room(output, pool_fraction, resuming=bool(work.step))
-        report, every = progress or (lambda step: None), save_every or math.ceil(steps / 5)
-        return _train(subject, recipe, training, measuring, work, output, every, report)
+        # An old checkpoint stays until the new one is whole. The result is smaller than either.
+        require_space({"the run": (output, (1 if work.step else 2) * 12 * count)})
+        return _train(prepared, count, recipe, training, measuring, work, output, progress or (lambda step: None))
 
 
-def _read(subject: Subject, files: list[Path], recipe: Recipe) -> tuple[list[Example], list[Example]]:
-    config = subject.checkpoint.config
+def _read(prepared: PreparedModel, files: list[Path], recipe: TrainingOptions) -> tuple[list[Example], list[Example]]:
+    if (tokenizer := prepared.tokenizer) is None:
+        raise InputError("Fine-tuning needs a tokenizer, and this checkpoint has none. Add its tokenizer.json.")
+    config, stops = prepared.source.config, stop_tokens(prepared.source, tokenizer)
     bounds = {"the model's context": config.max_positions, "batch_tokens": recipe.batch_tokens}
     limits = {name: most for name, most in bounds.items() if most}
-    lines, *apart = map(Reader(subject.tokenizer, subject.stop_token_ids, config.vocab_size, limits).read, files)
+    lines, *apart = map(Reader(tokenizer, stops, config.vocab_size, limits).read, files)
     training, measuring = hold_out(lines, 0 if apart else recipe.held_out, recipe.seed)
     if not training:
         raise InputError(f"held_out={recipe.held_out} leaves none of the {len(lines)} line(s) to train on. Lower it.")
@@ -148,24 +116,25 @@ def _read(subject: Subject, files: list[Path], recipe: Recipe) -> tuple[list[Exa
 
 
 def _train(
-    subject: Subject,
-    recipe: Recipe,
+    prepared: PreparedModel,
+    trained: int,
+    recipe: TrainingOptions,
     training: list[Example],
     measuring: list[Example],
     work: Workspace,
     output: Path,
-    save_every: int,
     report: Callable[[TrainingStep], object],
 ) -> FinetuneResult:
     from minimax_jax.training.step import Trainer  # Late, so that other commands do not wait for optax.
 
+    save_every = recipe.save_every or math.ceil(recipe.steps / 5)
     packer, done = Packer.fitting(training, measuring, recipe.batch_tokens), work.step
     logger.info(
         "Training %s weights on %s tokens. Examples: %d, and %d held out. Steps: %d, of %d x %d tokens",
-        *(f"{count:,}" for count in (subject.trained_count, sum(len(example.tokens) for example in training))),
+        *(f"{count:,}" for count in (trained, sum(len(example.tokens) for example in training))),
         *(len(training), len(measuring), recipe.steps, recipe.accumulation, packer.tokens),
     )
-    trainer, held_out = Trainer(subject.load(), recipe), packer.pack(packer.group(measuring)) if measuring else None
+    trainer, held_out = Trainer(prepared.load(), recipe), packer.pack(packer.group(measuring)) if measuring else None
     result = FinetuneResult(path=output, losses=[], held_out_losses={})
     if done:
         logger.info("Resuming after step %d, from %s", done, work.folder)
@@ -191,5 +160,5 @@ def _train(
             work.save(step, trainer.state, {"losses": result.losses, "held_out_losses": pairs})
         figures = {"loss": loss, "gradient_norm": norm, "tokens_per_second": speed}
         report(TrainingStep(step=step, steps=recipe.steps, held_out_loss=result.held_out_losses.get(step), **figures))
-    save_tuned(subject.checkpoint, trainer.state.weights, output)
+    save_tuned(cast(Checkpoint, prepared.source), trainer.state.weights, output)
     return result

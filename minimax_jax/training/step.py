@@ -8,15 +8,15 @@ import optax
 from jax import lax
 from jaxtyping import Array
 
-from minimax_jax.batch import Batch
+from minimax_jax.config.training import TrainingOptions
+from minimax_jax.model.batch import Batch
+from minimax_jax.model.sharding import sharding
 from minimax_jax.model.stack import MiniMax
 from minimax_jax.model.weights import named_weights
-from minimax_jax.sharding import sharding
 from minimax_jax.training.batches import Packed
 from minimax_jax.training.objective import Losses, Scalar, losses
-from minimax_jax.training.settings import Recipe
-from minimax_jax.training.subject import trained_names
-from pallas_kernels.compat import compiler_options
+from minimax_jax.training.trainable import trained_names
+from pallas_kernels.common.compat import compiler_options
 
 Arrays = dict[str, Array]
 FINAL_SHARE = 0.1
@@ -27,7 +27,7 @@ class TrainState(NamedTuple):
     optimizer: Any
 
 
-def make_optimizer(recipe: Recipe) -> optax.GradientTransformation:
+def make_optimizer(recipe: TrainingOptions) -> optax.GradientTransformation:
     """The rate rises in a straight line, then falls along a cosine to a tenth. Norms' weights do not decay."""
     peak, warm_up = recipe.peak_rate, recipe.warm_up
     schedule = optax.warmup_cosine_decay_schedule(peak / (warm_up + 1), peak, warm_up, recipe.steps, FINAL_SHARE * peak)
@@ -43,7 +43,7 @@ def make_optimizer(recipe: Recipe) -> optax.GradientTransformation:
 class Trainer:
     """It takes over the weights that train, so the model must not be used or kept afterwards."""
 
-    def __init__(self, model: MiniMax, recipe: Recipe) -> None:
+    def __init__(self, model: MiniMax, recipe: TrainingOptions) -> None:
         leaves, self._structure = jax.tree.flatten(model)
         self._names, self._recipe, self._optimizer = list(named_weights(model)), recipe, make_optimizer(recipe)
         self._frozen = dict(zip(self._names, leaves, strict=True))
@@ -57,7 +57,7 @@ class Trainer:
             own,
             transform_non_params=lambda _: everywhere,
         )
-        placed, options = TrainState(own, moments), compiler_options(model.mesh.devices.flat[0].device_kind)
+        placed, options = TrainState(own, moments), compiler_options(model.mesh)
         self.state: TrainState = jax.jit(self._begin, out_shardings=placed)(weights)
         self._step = jax.jit(
             self._learn, donate_argnums=0, out_shardings=(placed, everywhere), compiler_options=options

@@ -9,9 +9,9 @@ from typing import Any
 
 import jax
 
-from convert.partial import lock
-from convert.skeleton import orbax_quietened
-from convert.staging import sync, writing_to
+from convert.io.locks import lock
+from convert.io.staging import sync, writing_to
+from convert.orbax.metadata import orbax_quietened
 from minimax_jax.errors import InputError
 
 RUN_FILE = "run.json"

@@ -7,17 +7,21 @@ from dataclasses import dataclass
 import jax
 import jax.numpy as jnp
 
+from convert.config.model import Mixer
+from convert.io.files import StrPath
+from minimax_jax.config.engine import Limits, LoadOptions
 from minimax_jax.engine.sizing import DoesNotFit
-from minimax_jax.errors import check_integer
-from minimax_jax.loading import find_tokenizer
-from minimax_jax.verify import comparisons, outside, rules
-from minimax_jax.verify.limits import tolerance
+from minimax_jax.errors import InputError, check_integer
+from minimax_jax.loading.prepare import PreparedModel, prepare
+from minimax_jax.runtime import request_memory_pool
+from minimax_jax.verify.checks import comparisons, outside, rules
+from minimax_jax.verify.checks.limits import tolerance
+from minimax_jax.verify.checks.round_trip import check_cache
 from minimax_jax.verify.metrics import Errors
 from minimax_jax.verify.report import Check, Report
-from minimax_jax.verify.round_trip import check_cache
-from minimax_jax.verify.subject import Settings, Subject
 from minimax_jax.verify.text import LEAST_TOKENS, make_tokens
 from minimax_jax.verify.trace import Feeder, Positions, Tokens, Trace, recorded_positions, run_whole
+from minimax_jax.verify.variants import as_asked, in_float32, load_alone, with_options
 from pallas_kernels.attention import KVPages
 
 logger = logging.getLogger(__name__)
@@ -27,8 +31,9 @@ PHASES = {"prefill": False, "decode": True}
 
 
 def run_checks(
-    path: str | os.PathLike[str],
-    asked: Settings,
+    path: StrPath,
+    options: LoadOptions,
+    engine: Limits,
     *,
     tokens: int | None = None,
     text: str | None = None,
@@ -40,16 +45,22 @@ def run_checks(
         if value is not None:
             check_integer(name, value, least=least)
     if against_transformers:
-        outside.check_available(asked)
-    subject = Subject(path, asked, layers)
+        outside.check_available(options)
+    request_memory_pool(engine.gpu_memory_utilization)
+    prepared = prepare(path, options, layers=layers)
+    config = prepared.source.config
+    if layers and layers > config.num_layers:
+        raise InputError(f"--layers is {layers}, but the model has only {config.num_layers}.")
+    exact, mixers = in_float32(prepared, engine), config.mixers[:layers]
     if against_transformers:
-        outside.check_supported(subject.config)
-    ids = make_tokens(subject.config, find_tokenizer(subject.source), text, tokens)
-    job = _Job(subject, ids, recorded_positions(subject.config, len(subject.mixers), len(ids)))
-    asked = subject.asked.reaching(len(ids))
+        outside.check_supported(config)
+    ids = make_tokens(config, prepared.tokenizer, text, tokens)
+    asked = as_asked(prepared, engine, len(ids))
+    job = _Job(mixers, ids, recorded_positions(config, len(mixers), len(ids)))
 
     runs, direct, cache_dtype = job.run_asked(asked)
-    reference = job.run_reference(asked)
+    logger.info("Running the float32 reference")
+    reference = run_whole(load_alone(exact)[0], ids, job.positions)
     errors = job.compare(runs, dict.fromkeys(PHASES, reference))
     options = asked.options
     limits = tolerance(
@@ -58,19 +69,19 @@ def run_checks(
     checks = [
         *(comparisons.check_phase(phase, errors[phase], limits) for phase in PHASES),
         comparisons.check_drift(errors),
-        comparisons.check_layers(errors, subject.mixers, limits),
+        comparisons.check_layers(errors, mixers, limits),
         comparisons.check_routing(runs, reference, limits),
         *direct,
         *job.check_twins(asked, runs, reference),
     ]
     if against_transformers:
-        checks.append(outside.check(subject, ids, job.positions, reference))
+        checks.append(outside.check(asked, ids, job.positions, reference))
     else:
         checks.append(Check.skipped("transformers", "add --against transformers"))
     settings = {
         "model": os.fspath(path),
-        "layers": len(subject.mixers),
-        "depth": subject.config.num_layers,
+        "layers": len(mixers),
+        "depth": config.num_layers,
         "tokens": len(ids),
         "dtype": jnp.dtype(options.dtype).name,
         "kv_cache_dtype": cache_dtype and cache_dtype.name,
@@ -89,13 +100,13 @@ def run_checks(
 class _Job:
     """One text, run under several settings. Each model lives only as long as the method that loads it."""
 
-    subject: Subject
+    mixers: tuple[Mixer, ...]
     tokens: Tokens
     positions: Positions
 
-    def run_asked(self, asked: Settings) -> tuple[Runs, list[Check], jnp.dtype | None]:
+    def run_asked(self, asked: PreparedModel) -> tuple[Runs, list[Check], jnp.dtype | None]:
         """The runs, the checks that need this model itself, and the format of its KV cache if it has one."""
-        model, capacity = self.subject.load(asked)
+        model, capacity = load_alone(asked)
         feeder, runs, states = Feeder(model, capacity, self.tokens, self.positions), {}, {}
         for phase, decode in PHASES.items():
             logger.info("Running %s over %d tokens", phase, len(self.tokens))
@@ -106,26 +117,22 @@ class _Job:
         checks = [
             rules.check_decay(feeder, model.config),
             rules.check_state(states),
-            rules.check_router(runs, self.subject),
+            rules.check_router(runs, asked),
             rules.check_logits(runs),
             check_cache(model, left, capacity.kv_dtype),
         ]
         return runs, checks, capacity.kv_dtype if any(isinstance(each, KVPages) for each in left) else None
 
-    def run_reference(self, asked: Settings) -> Trace:
-        logger.info("Running the float32 reference")
-        return run_whole(self.subject.load(asked.in_float32())[0], self.tokens, self.positions)
-
-    def check_twins(self, asked: Settings, runs: Runs, reference: Trace) -> list[Check]:
+    def check_twins(self, asked: PreparedModel, runs: Runs, reference: Trace) -> list[Check]:
         """Take away the kernels, and then the mesh, so that each comparison has one cause."""
 
         def check(name: str, twin: str, ours: Runs, plainer: Runs) -> Check:
             own_errors = [self.compare(each, dict.fromkeys(PHASES, reference)) for each in (ours, plainer)]
-            return comparisons.check_twin(name, twin, self.compare(ours, plainer), own_errors, self.subject.mixers)
+            return comparisons.check_twin(name, twin, self.compare(ours, plainer), own_errors, self.mixers)
 
         pallas, xla = Check.skipped("pallas", "every op uses XLA"), runs
         if asked.options.kernels != "xla":
-            xla = self._run("with XLA for every op", asked.with_xla())
+            xla = self._run("with XLA for every op", with_options(asked, kernels="xla"))
             # Where "auto" took no kernel, this would compare a program with itself.
             if any((runs[phase].logits != xla[phase].logits).any() for phase in PHASES):
                 pallas = check("pallas", "XLA", runs, xla)
@@ -133,7 +140,9 @@ class _Job:
         if asked.options.tensor_parallel_size == 1:
             return [pallas, Check.skipped("sharding", "the model is on one device")]
         try:
-            alone = self._run("on one device", asked.with_xla().on_one_device())
+            alone = self._run(
+                "on one device", with_options(asked, kernels="xla", tensor_parallel_size=1, expert_parallel_size=1)
+            )
         except DoesNotFit:
             return [pallas, Check.skipped("sharding", "one device cannot hold the model; take fewer with --layers")]
         return [pallas, check("sharding", "one device", xla, alone)]
@@ -141,7 +150,7 @@ class _Job:
     def compare(self, actual: Runs, expected: Runs) -> dict[str, Errors]:
         return {phase: Errors.between(actual[phase], expected[phase], self.positions) for phase in PHASES}
 
-    def _run(self, how: str, settings: Settings) -> Runs:
+    def _run(self, how: str, variant: PreparedModel) -> Runs:
         logger.info("Running again %s", how)
-        feeder = Feeder(*self.subject.load(settings), self.tokens, self.positions)
+        feeder = Feeder(*load_alone(variant), self.tokens, self.positions)
         return {phase: feeder.run(decode=decode)[0] for phase, decode in PHASES.items()}

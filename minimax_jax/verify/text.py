@@ -7,7 +7,7 @@ from pathlib import Path
 
 import numpy as np
 
-from convert.config import ModelConfig
+from convert.config.model import ModelConfig
 from minimax_jax.errors import InputError, check_token_ids
 from minimax_jax.tokenizer import Tokenizer
 from minimax_jax.verify.trace import Tokens

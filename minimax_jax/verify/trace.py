@@ -8,13 +8,14 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Int
 
-from convert.config import ModelConfig
-from minimax_jax.batch import Batch, Hidden
-from minimax_jax.cache import LayerCache, LayerCaches, allocate, describe_caches, pages_for
+from convert.config.model import ModelConfig
 from minimax_jax.engine.sizing import Capacity
-from minimax_jax.model.block import Block
+from minimax_jax.model.batch import Batch, Hidden
+from minimax_jax.model.cache import LayerCache, LayerCaches, allocate, describe_caches, pages_for
+from minimax_jax.model.layers.block import Block
+from minimax_jax.model.sharding import sharding
 from minimax_jax.model.stack import REPLICATED, MiniMax, cache_specs, run_layers, whole_logits
-from minimax_jax.sharding import sharding
+from pallas_kernels.attention.packing import Packing
 
 Tokens = Int[np.ndarray, " tokens"]
 Positions = Int[np.ndarray, " positions"]
@@ -28,7 +29,7 @@ class Routes(NamedTuple):
 
     inputs: Float[np.ndarray, "positions routers hidden"]
     chosen: Int[np.ndarray, "positions routers chosen"]
-    shares: Float[np.ndarray, "positions routers chosen"]
+    routing_weights: Float[np.ndarray, "positions routers chosen"]
 
 
 class Trace(NamedTuple):
@@ -92,7 +93,7 @@ class Feeder:
         width, kept = (1, 1) if decode else (self.chunk, self._rows_a_chunk)
         row = np.array([0, len(tokens), context, self.slot], np.int32)[:, None]
         inputs = _pad(tokens, width), row, self._table, _pad(rows, int(kept))
-        return self._step(self._weights, caches, *inputs, decode=decode)
+        return self._step(self._weights, caches, inputs, decode=decode)
 
 
 def _pad(values: Int[np.ndarray, " count"], size: int) -> Int[np.ndarray, " size"]:
@@ -102,18 +103,10 @@ def _pad(values: Int[np.ndarray, " count"], size: int) -> Int[np.ndarray, " size
 
 
 def _step(
-    structure: Any,
-    weights: list[Array],
-    caches: LayerCaches,
-    tokens: Array,
-    row: Array,
-    table: Array,
-    rows: Array,
-    *,
-    decode: bool,
+    structure: Any, weights: list[Array], caches: LayerCaches, inputs: tuple[Any, ...], *, decode: bool
 ) -> tuple[Trace, LayerCaches | None]:
-    starts, lengths, context, slots = row
-    batch = Batch.build(tokens, starts, lengths, context, table, slots, decode=decode)
+    tokens, (*spans, slots), table, rows = inputs
+    batch = Batch.build(tokens, Packing(table, *spans), slots, decode=decode)
     return _observe(jax.tree.unflatten(structure, weights), batch, caches, rows)
 
 
@@ -149,9 +142,9 @@ def _run_watched(block: Block, *arguments: Any) -> tuple[Hidden, LayerCache | No
         router = block.block_sparse_moe.gate
 
         def listen(h: Hidden, bias: Any) -> tuple[Array, Array]:
-            chosen, shares = router(h, bias)
-            routed.append((h, chosen, shares))
-            return chosen, shares
+            chosen, routing_weights = router(h, bias)
+            routed.append((h, chosen, routing_weights))
+            return chosen, routing_weights
 
         vars(block.block_sparse_moe)["gate"] = listen
     return *block(*arguments), routed

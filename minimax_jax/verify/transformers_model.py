@@ -1,6 +1,6 @@
 """transformers in float32 as the outside reference, mended where it departs from MiniMax's own code. Needs torch.
 
-It reads `config.json` and dequantises the weights by itself, so that it shares no mistake with the model.
+It reads `config.json` and dequantizes the weights by itself, so that it shares no mistake with the model.
 """
 
 import json
@@ -18,12 +18,12 @@ from transformers.models.minimax import modeling_minimax
 from transformers.models.minimax_m2 import modeling_minimax_m2
 
 from convert import CheckpointError, open_checkpoint
-from convert.names import is_stacked, released_names
-from convert.shards import read_weight_map
-from convert.stored import is_orbax
-from minimax_jax.verify.slopes import exact_slopes
-from minimax_jax.verify.subject import read_whole
+from convert.hf.shards import read_weight_map
+from convert.orbax.reading import is_orbax
+from convert.tensors.names import is_stacked, released_names
+from minimax_jax.verify.checks.slopes import exact_slopes
 from minimax_jax.verify.trace import Positions, Trace
+from minimax_jax.verify.variants import read_whole
 
 # It would report the decay buffers as missing on every load. `_build` checks the report itself.
 transformers.logging.set_verbosity_error()
@@ -41,7 +41,7 @@ _RESIDUAL_KEYS = {"linear_attention": "linear_attn", "full_attention": "full_att
 
 
 def load_model(folder: Path, layers: int | None = None) -> Any:
-    """A float32 model with the dequantised weights of a Hugging Face or Orbax folder, or of its first `layers`."""
+    """A float32 model with the dequantized weights of a Hugging Face or Orbax folder, or of its first `layers`."""
     raw = json.loads((folder / "config.json").read_bytes())
     raw.pop("model_type", None)
     text = raw.get("text_config", raw)
@@ -53,7 +53,7 @@ def load_model(folder: Path, layers: int | None = None) -> Any:
         return match is not None and int(match["layer"] or 0) < layers
 
     weights = (_read_orbax if is_orbax(folder) else _read_safetensors)(folder, wanted)
-    _dequantise(weights, raw.pop("quantization_config", None))
+    _dequantize(weights, raw.pop("quantization_config", None))
     for module in [name.removesuffix(".lora_a") for name in weights if name.endswith(".lora_a")]:
         weights[f"{module}.weight"] += weights.pop(f"{module}.lora_b") @ weights.pop(f"{module}.lora_a")
     if "text_config" in raw:
@@ -111,7 +111,7 @@ def _read_orbax(folder: Path, wanted: Callable[[str], bool]) -> Weights:
     return weights
 
 
-def _dequantise(weights: Weights, quantization: Any) -> None:
+def _dequantize(weights: Weights, quantization: Any) -> None:
     for name in [name for name in weights if name.endswith("_scale_inv")]:
         rows, columns = quantization["weight_block_size"]
         scales = weights.pop(name).repeat_interleave(rows, 0).repeat_interleave(columns, 1)

@@ -2,32 +2,28 @@
 
 import jax.numpy as jnp
 from jax import lax
-from jaxtyping import Array, Float, Float32, Int
+from jaxtyping import Array, Float32
 
-from pallas_kernels.attention.packing import PerRow, map_query_tiles
-from pallas_kernels.attention.pages import PAGE_SIZE, KVPages, product_dtype, read_blocks
+from pallas_kernels.attention.packing import Packing, PerRow, map_query_tiles
+from pallas_kernels.attention.pages import PAGE_SIZE, KVPages, Queries, product_dtype, read_blocks
 from pallas_kernels.attention.softmax import Running
 
 SPAN_PAGES = 4
 
 
-def paged_attention(
-    q: Float[Array, "tokens heads dim"],
-    cache: KVPages,
-    page_table: Int[Array, "rows pages"],
-    starts: PerRow,
-    lengths: PerRow,
-    context: PerRow,
-    tile: int,
-) -> Float32[Array, "tokens heads dim"]:
+def paged_decode(q: Array, cache: KVPages, page_table: Array, ends: PerRow) -> Float32[Array, "rows heads dim"]:
+    return paged_attention(q, cache, Packing(page_table, jnp.arange(len(q)), jnp.minimum(ends, 1), ends - 1), tile=1)
+
+
+def paged_attention(q: Queries, cache: KVPages, packing: Packing, tile: int) -> Float32[Array, "tokens heads dim"]:
     """Spans of pages that a whole tile sees need no mask. The pages after them are taken singly, with one."""
-    (_, kv_heads, _, dim), dtype = cache.keys.shape, product_dtype(q, cache.keys)
+    (_, kv_heads, _, dim), dtype, tile = cache.keys.shape, product_dtype(q, cache.keys), min(tile, len(q))
 
     def attend_tile(queries: Array, positions: Array, row: Array) -> Array:
         queries = queries.astype(dtype).reshape(tile, kv_heads, -1, dim).transpose(1, 2, 0, 3)
 
         def load(first: Array, count: int) -> tuple[Array, ...]:
-            pages = page_table.at[row, first + jnp.arange(count)].get(mode="clip")
+            pages = packing.page_table.at[row, first + jnp.arange(count)].get(mode="clip")
             found = read_blocks(cache, (pages, jnp.arange(kv_heads)[:, None]), first, dtype)
             return tuple(x.reshape(kv_heads, -1, dim) for x in found)
 
@@ -39,9 +35,9 @@ def paged_attention(
             return running.meet(queries, k, v, page * PAGE_SIZE + jnp.arange(PAGE_SIZE) <= positions[:, None])
 
         running, spans = Running.start(queries.shape), (positions[0] + 1) // (SPAN_PAGES * PAGE_SIZE)
-        if page_table.shape[1] >= SPAN_PAGES:
+        if packing.page_table.shape[1] >= SPAN_PAGES:
             running = lax.fori_loop(0, spans, meet_span, running)
         running = lax.fori_loop(spans * SPAN_PAGES, positions.max() // PAGE_SIZE + 1, meet_page, running)
         return running.result().transpose(2, 0, 1, 3).reshape(tile, -1, dim)
 
-    return map_query_tiles(attend_tile, q, starts, lengths, context, tile, jnp.zeros(q.shape, jnp.float32))
+    return map_query_tiles(attend_tile, q, packing, tile, jnp.zeros(q.shape, jnp.float32))

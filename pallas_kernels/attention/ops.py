@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Float32, Int
 
-from pallas_kernels.attention.packing import PerRow, within_bounds
+from pallas_kernels.attention.packing import Packing, PerRow
 from pallas_kernels.attention.pages import PAGE_SIZE, WIDE_FORMATS, KVPages, check_pages
 from pallas_kernels.attention.selection import implementation, select_kernels
 from pallas_kernels.dispatch import Choice, Kernels
@@ -33,7 +33,7 @@ def paged_prefill(
     """
     _check(q, cache, page_table, starts=starts, lengths=lengths, context=context)
     choice = select_kernels("prefill", kernels, q, cache, page_table)
-    return _prefill(q, cache, page_table, starts, lengths, context, choice)
+    return _prefill(q, cache, Packing(page_table, starts, lengths, context), choice)
 
 
 def paged_decode(
@@ -55,11 +55,8 @@ def paged_decode(
 
 
 @functools.partial(jax.jit, static_argnames="choice")
-def _prefill(
-    q: Array, cache: KVPages, page_table: Array, starts: Array, lengths: Array, context: Array, choice: Choice
-) -> Array:
-    tables = within_bounds(len(q), page_table, starts, lengths, context)
-    return implementation(choice).paged_prefill(q, cache, *tables)
+def _prefill(q: Array, cache: KVPages, packing: Packing, choice: Choice) -> Array:
+    return implementation(choice).paged_prefill(q, cache, packing.within_bounds(len(q)))
 
 
 @functools.partial(jax.jit, static_argnames="choice")

@@ -4,6 +4,7 @@ Starts ascend. Sequences may be empty and may leave gaps.
 """
 
 from collections.abc import Callable
+from typing import NamedTuple
 
 import jax.numpy as jnp
 from jax import lax
@@ -14,14 +15,23 @@ from pallas_kernels.attention.pages import PAGE_SIZE
 PerRow = Int[Array, " rows"]
 
 
-def within_bounds(
-    tokens: int, page_table: Int[Array, "rows pages"], starts: PerRow, lengths: PerRow, context: PerRow
-) -> tuple[Int[Array, "rows pages"], PerRow, PerRow, PerRow]:
-    """As int32, less any tokens past the end of the axis or of the table, since the kernels check no bounds."""
-    page_table, starts, lengths, context = (x.astype(jnp.int32) for x in (page_table, starts, lengths, context))
-    capacity = page_table.shape[1] * PAGE_SIZE
-    starts, context = jnp.clip(starts, 0, tokens), jnp.clip(context, 0, capacity)
-    return page_table, starts, jnp.clip(lengths, 0, jnp.minimum(tokens - starts, capacity - context)), context
+class Packing(NamedTuple):
+    page_table: Int[Array, "rows pages"]
+    starts: PerRow
+    lengths: PerRow
+    context: PerRow
+
+    def within_bounds(self, tokens: int) -> "Packing":
+        """As int32, less any tokens past the end of the axis or of the table, since the kernels check no bounds."""
+        page_table, starts, lengths, context = (x.astype(jnp.int32) for x in self)
+        capacity = page_table.shape[1] * PAGE_SIZE
+        starts, context = jnp.clip(starts, 0, tokens), jnp.clip(context, 0, capacity)
+        lengths = jnp.clip(lengths, 0, jnp.minimum(tokens - starts, capacity - context))
+        return Packing(page_table, starts, lengths, context)
+
+    @property
+    def spans(self) -> tuple[PerRow, PerRow, PerRow]:
+        return self.starts, self.lengths, self.context
 
 
 def locate_tokens(
@@ -35,18 +45,13 @@ def locate_tokens(
 
 
 def map_query_tiles(
-    function: Callable[[Array, Int[Array, " tile"], Int[Array, ""]], Array],
-    q: Array,
-    starts: PerRow,
-    lengths: PerRow,
-    context: PerRow,
-    tile: int,
-    out: Array,
+    function: Callable[[Array, Int[Array, " tile"], Array], Array], q: Array, packing: Packing, tile: int, out: Array
 ) -> Array:
     """Fill `out` with `function(queries, positions, row)` over tiles that each begin inside one sequence.
 
     A tile may run past its sequence. Those queries get position -1, and their results are discarded.
     """
+    starts, lengths, context = packing.spans
     tokens, tiles = len(q), -(-lengths // tile)
     tile_ends = jnp.cumsum(tiles)
 

@@ -11,12 +11,15 @@ from jax import lax
 from jax.typing import DTypeLike
 from jaxtyping import Array, Float, Float32, Int, Shaped
 
-from pallas_kernels.compat import WIDENS_BFLOAT16, cpu_product_dtype, pin_to_loop, set_in_pages
-from pallas_kernels.dispatch import on_cpu
+from pallas_kernels.common.compat import UPCASTS_BFLOAT16, cpu_product_dtype, pin_to_loop, set_in_pages
+from pallas_kernels.dispatch import with_cpu_form
 
 PAGE_SIZE = 128
 FP8_FORMATS = tuple(map(jnp.dtype, (jnp.float8_e4m3fn, jnp.float8_e4m3fnuz, jnp.float8_e5m2)))
 WIDE_FORMATS = tuple(map(jnp.dtype, (jnp.bfloat16, jnp.float16, jnp.float32)))
+
+Queries = Float[Array, "tokens heads dim"]
+Blocks = Int[Array, "tokens kv_heads chosen"]
 
 
 class KVPages(NamedTuple):
@@ -37,12 +40,12 @@ class KVPages(NamedTuple):
 
 
 def number_format(stored: Array) -> jnp.dtype:
-    return jnp.dtype(jnp.bfloat16 if WIDENS_BFLOAT16 and stored.dtype == jnp.uint16 else stored.dtype)
+    return jnp.dtype(jnp.bfloat16 if UPCASTS_BFLOAT16 and stored.dtype == jnp.uint16 else stored.dtype)
 
 
 def storage_dtype(dtype: DTypeLike) -> jnp.dtype:
     """The dtype of pages that hold `dtype`: itself, except where each write to bfloat16 would copy the cache."""
-    return jnp.dtype(jnp.uint16 if WIDENS_BFLOAT16 and jnp.dtype(dtype) == jnp.bfloat16 else dtype)
+    return jnp.dtype(jnp.uint16 if UPCASTS_BFLOAT16 and jnp.dtype(dtype) == jnp.bfloat16 else dtype)
 
 
 def empty_pages(
@@ -93,7 +96,7 @@ def write_pages(
         raise ValueError("index_k must be given exactly when the cache has index keys")
     if any(x.dtype not in WIDE_FORMATS for x in (k, v)):
         raise ValueError(
-            f"k and v must have 16 or 32 bits, since the cache quantises them itself; got {k.dtype} and {v.dtype}"
+            f"k and v must have 16 or 32 bits, since the cache quantizes them itself; got {k.dtype} and {v.dtype}"
         )
 
     def write(stored: Any, new: Any) -> Any:
@@ -138,9 +141,13 @@ def read_blocks(
     return read(cache.keys, cache.key_scales), read(cache.values, cache.value_scales)
 
 
-def product_dtype(q: Array, stored: Array) -> jnp.dtype:
-    """The dtype in which queries meet cached keys: wide enough for both, with FP8 as the queries on a GPU."""
-    if stored.dtype in FP8_FORMATS:
-        return jnp.dtype(jnp.float32) if on_cpu() else q.dtype
-    dtype = jnp.promote_types(q.dtype, number_format(stored))
-    return cpu_product_dtype(dtype) if on_cpu() else dtype
+def _common_dtype(q: Array, stored: Array) -> jnp.dtype:
+    """The dtype in which queries meet cached keys: wide enough for both, with FP8 as the queries."""
+    return q.dtype if stored.dtype in FP8_FORMATS else jnp.promote_types(q.dtype, number_format(stored))
+
+
+def _cpu_dtype(q: Array, stored: Array) -> jnp.dtype:
+    return cpu_product_dtype(jnp.float32 if stored.dtype in FP8_FORMATS else _common_dtype(q, stored))
+
+
+product_dtype = with_cpu_form(_cpu_dtype)(_common_dtype)

@@ -1,7 +1,6 @@
 """Which implementation of each attention op runs."""
 
 import functools
-from types import ModuleType
 from typing import Literal
 
 import jax
@@ -10,28 +9,20 @@ import numpy as np
 from jaxtyping import Array
 
 from pallas_kernels import dispatch
-from pallas_kernels.attention import xla
+from pallas_kernels.attention.packing import Packing
 from pallas_kernels.attention.pages import PAGE_SIZE, WIDE_FORMATS, KVPages, empty_pages, write_pages
 from pallas_kernels.attention.tiles import HEAD_DIM, MAX_GROUP
 from pallas_kernels.checking import Check
+from pallas_kernels.common.random_steps import MOST_PAGES, normal, random_spans, step_size
 from pallas_kernels.dispatch import Choice, Kernels
-from pallas_kernels.random_steps import MOST_PAGES, normal, random_spans, step_size
 
 Phase = Literal["prefill", "decode"]
+implementation = functools.partial(dispatch.implementation, __package__)
 
 
 def select_kernels(phase: Phase, kernels: Kernels, q: Array, cache: KVPages, page_table: Array) -> Choice:
     check = Check(f"paged {phase}", _sample, (phase, *head_shapes(q, cache)), step_size(len(q), *page_table.shape))
     return dispatch.select(check, kernels, heads_obstacle(q, cache))
-
-
-def implementation(choice: Choice) -> ModuleType:
-    """The module that holds `paged_prefill` and `paged_decode`."""
-    if choice == "xla":
-        return xla
-    from pallas_kernels.attention import hopper  # Mosaic GPU is slow to import, and old versions lack what it uses.
-
-    return hopper
 
 
 def head_shapes(q: Array, cache: KVPages) -> tuple[int, int, str, str]:
@@ -55,14 +46,14 @@ def heads_obstacle(q: Array, cache: KVPages) -> str | None:
     return None
 
 
-def random_tables(tokens: int, rows: int, width: int) -> tuple[np.ndarray, ...]:
-    """A page table into `random_cache`, then starts, lengths and contexts. The first row ends in its last page."""
+def random_tables(tokens: int, rows: int, width: int) -> Packing:
+    """Into `random_cache`. The first row ends in its last page."""
     rng, (starts, lengths) = np.random.default_rng(0), random_spans(tokens, rows)
     lengths = np.minimum(lengths, width * PAGE_SIZE)
     room = width * PAGE_SIZE - lengths
     context = np.array([max(room[0] - 20, 0), *rng.integers(0, np.minimum(room[1:], 5 * PAGE_SIZE) + 1)], np.int32)
     table = rng.permutation(rows * width).reshape(rows, width) % MOST_PAGES
-    return table.astype(np.int32), starts, lengths, context * (lengths > 0)
+    return Packing(*map(jnp.asarray, (table.astype(np.int32), starts, lengths, context * (lengths > 0))))
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1, 2, 3))
@@ -76,8 +67,8 @@ def random_cache(entries: int, kv_heads: int, dtype: str, stored: str) -> KVPage
 def _sample(
     choice: Choice, phase: Phase, heads: int, kv_heads: int, dtype: str, stored: str, tokens: int, rows: int, width: int
 ) -> list[Array]:
-    ops, (table, starts, lengths, context) = implementation(choice), random_tables(tokens, rows, width)
-    q, cache = normal(0, (tokens, heads, HEAD_DIM), dtype), random_cache(table.size, kv_heads, dtype, stored)
+    ops, packing = implementation(choice), random_tables(tokens, rows, width)
+    q, cache = normal(0, (tokens, heads, HEAD_DIM), dtype), random_cache(rows * width, kv_heads, dtype, stored)
     if phase == "decode":
-        return [jax.jit(ops.paged_decode)(q, cache, table, context + lengths)]
-    return [jax.jit(ops.paged_prefill)(q, cache, table, starts, lengths, context)]
+        return [jax.jit(ops.paged_decode)(q, cache, packing.page_table, packing.context + packing.lengths)]
+    return [jax.jit(ops.paged_prefill)(q, cache, packing)]

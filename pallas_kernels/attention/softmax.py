@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Bool, Float, Float32, Int
 
-from pallas_kernels.dispatch import on_cpu
+from pallas_kernels.dispatch import with_cpu_form
 from pallas_kernels.matmul.dense import einsum
 
 # Finite, so that a query with nothing to see gives zeros and not NaN.
@@ -15,6 +15,12 @@ MASKED = -1e30
 
 Keys = Float[Array, "rows kv_heads keys dim"]
 Visible = Bool[Array, "rows #kv_heads queries keys"]
+
+
+@with_cpu_form(lambda v: v.astype(jnp.float32))
+def _operand(v: Array) -> Array:
+    """The values as they meet the weights. No CPU rounds those, whichever dtype it multiplies keys in."""
+    return v
 
 
 class Running(NamedTuple):
@@ -37,8 +43,7 @@ class Running(NamedTuple):
         visible: Bool[Array, "*#heads queries keys"] | None = None,
     ) -> "Running":
         scores = einsum("...gqd,...kd->...gqk", q, k) * q.shape[-1] ** -0.5
-        if on_cpu():
-            v = v.astype(jnp.float32)  # So no CPU rounds the weights, whichever dtype it multiplies keys in.
+        v = _operand(v)
         if visible is not None:
             # A zero weight would not cancel a NaN left in an unwritten position.
             v = jnp.where(visible.any(axis=-2)[..., None], v, 0)

@@ -2,7 +2,7 @@
 
 import dataclasses
 
-from pallas_kernels.tuning import tunable
+from pallas_kernels.common.tuning import tunable
 
 HEAD_DIM = 128
 MAX_GROUP = 16

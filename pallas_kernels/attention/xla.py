@@ -8,42 +8,33 @@ from jax import lax
 from jaxtyping import Array, Float, Float32, Int
 
 from pallas_kernels.attention import cpu
-from pallas_kernels.attention.packing import PerRow, map_query_tiles
-from pallas_kernels.attention.pages import PAGE_SIZE, KVPages, product_dtype, read_blocks
+from pallas_kernels.attention.packing import Packing, PerRow, map_query_tiles
+from pallas_kernels.attention.pages import PAGE_SIZE, KVPages, Queries, product_dtype, read_blocks
 from pallas_kernels.attention.softmax import MASKED, Keys, Visible, running_attention
-from pallas_kernels.dispatch import on_cpu
+from pallas_kernels.dispatch import with_cpu_form
 from pallas_kernels.matmul.dense import einsum
 
 QUERY_TILE = 128
 PAGES_PER_STEP = 8
 
 
+@with_cpu_form(cpu.paged_decode)
 def paged_decode(
     q: Float[Array, "rows heads dim"], cache: KVPages, page_table: Int[Array, "rows pages"], ends: PerRow
 ) -> Float32[Array, "rows heads dim"]:
     """Attend from each row's newest token to the first `ends[row]` positions of its pages."""
-    if on_cpu():
-        return cpu.paged_attention(q, cache, page_table, jnp.arange(len(q)), jnp.minimum(ends, 1), ends - 1, tile=1)
     return _attend(q[:, None], (ends - 1)[:, None], cache, page_table)[:, 0]
 
 
-def paged_prefill(
-    q: Float[Array, "tokens heads dim"],
-    cache: KVPages,
-    page_table: Int[Array, "rows pages"],
-    starts: PerRow,
-    lengths: PerRow,
-    context: PerRow,
-) -> Float32[Array, "tokens heads dim"]:
+@with_cpu_form(functools.partial(cpu.paged_attention, tile=QUERY_TILE))
+def paged_prefill(q: Queries, cache: KVPages, packing: Packing) -> Float32[Array, "tokens heads dim"]:
     """Attend causally from packed sequences whose keys and values are already in their pages. Gaps get zeros."""
 
     def attend_tile(queries: Array, positions: Array, row: Array) -> Array:
-        return _attend(queries[None], positions[None], cache, page_table[row][None])[0]
+        return _attend(queries[None], positions[None], cache, packing.page_table[row][None])[0]
 
     tile = min(QUERY_TILE, len(q))
-    if on_cpu():
-        return cpu.paged_attention(q, cache, page_table, starts, lengths, context, tile)
-    return map_query_tiles(attend_tile, q, starts, lengths, context, tile, jnp.zeros(q.shape, jnp.float32))
+    return map_query_tiles(attend_tile, q, packing, tile, jnp.zeros(q.shape, jnp.float32))
 
 
 def _attend(

@@ -10,22 +10,22 @@ Nothing is kept from the forward pass but its inputs.
 """
 
 import jax.numpy as jnp
-from jaxtyping import Array, Float, Float32
+from jaxtyping import Array, Float32
 
 from pallas_kernels.lightning import xla
-from pallas_kernels.lightning.segments import Sequences, read_states, write_states
+from pallas_kernels.lightning.segments import Pool, Sequences, Slopes, Tokens, read_states, write_states
 
 
 def prefill_vjp(
-    q: Float[Array, "T H D"],
-    k: Float[Array, "T H D"],
-    v: Float[Array, "T H D"],
-    slopes: Float32[Array, " H"],
-    pool: Float32[Array, "R H D D"],
+    q: Tokens,
+    k: Tokens,
+    v: Tokens,
+    slopes: Slopes,
+    pool: Pool,
     sequences: Sequences,
     d_out: Float32[Array, "T H D"],
-    d_pool: Float32[Array, "R H D D"],
-) -> tuple[Float[Array, "T H D"], Float[Array, "T H D"], Float[Array, "T H D"], Float32[Array, "R H D D"]]:
+    d_pool: Pool,
+) -> tuple[Tokens, Tokens, Tokens, Pool]:
     """The gradients of q, k, v and the incoming pool, from those of the output and the outgoing pool."""
     starts, lengths, initial_index, final_index = sequences
     none = jnp.full_like(starts, -1)

@@ -14,7 +14,13 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jaxtyping import Array, Bool, Float32, Int32
+from jaxtyping import Array, Bool, Float, Float32, Int32
+
+Tokens = Float[Array, "T H D"]
+Slopes = Float32[Array, " H"]
+Pool = Float32[Array, "R H D D"]
+Rows = Int32[Array, " T"]
+"""In decoding, a row of the pool for each token."""
 
 
 class Sequences(NamedTuple):
@@ -66,19 +72,17 @@ def split(sequences: Sequences, tokens: int, length: int) -> tuple[Segments, Seg
     return full, tails
 
 
-def within(pool: Float32[Array, "R H D D"], index: Int32[Array, " N"]) -> Int32[Array, " N"]:
+def within(pool: Pool, index: Int32[Array, " N"]) -> Int32[Array, " N"]:
     """The indices, with -1 for those past the end of the pool."""
     return jnp.where(index < len(pool), index, -1)
 
 
-def read_states(pool: Float32[Array, "R H D D"], index: Int32[Array, " N"]) -> Float32[Array, "N H D D"]:
+def read_states(pool: Pool, index: Int32[Array, " N"]) -> Float32[Array, "N H D D"]:
     """Rows of the pool, or zeros where the index is negative."""
     return jnp.where((index >= 0)[:, None, None, None], pool[jnp.maximum(index, 0)], 0.0)
 
 
-def write_states(
-    pool: Float32[Array, "R H D D"], index: Int32[Array, "*N"], states: Float32[Array, "*N H D D"]
-) -> Float32[Array, "R H D D"]:
+def write_states(pool: Pool, index: Int32[Array, "*N"], states: Float32[Array, "*N H D D"]) -> Pool:
     """The pool with rows replaced, except where the index is negative."""
     return pool.at[index].set(states, mode="drop", wrap_negative_indices=False)
 
@@ -98,9 +102,7 @@ def _chain(left: _Span, right: _Span) -> _Span:
 
 
 @jax.named_scope("join_segments")
-def join(
-    full: Segments, own: Float32[Array, "N H D D"], slopes: Float32[Array, " H"], pool: Float32[Array, "R H D D"]
-) -> Float32[Array, "2*N H D D"]:
+def join(full: Segments, own: Float32[Array, "N H D D"], slopes: Slopes, pool: Pool) -> Float32[Array, "2*N H D D"]:
     """From the state that each full segment builds out of zeros, the states that `carry_index` refers to.
 
     Row n is the initial state of a sequence that opens with segment n, and row N + n the state that leaves segment n.

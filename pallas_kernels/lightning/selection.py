@@ -1,6 +1,6 @@
 """Which implementation of the lightning op runs."""
 
-from types import ModuleType
+import functools
 from typing import Literal
 
 import jax
@@ -10,13 +10,13 @@ from jax.typing import DTypeLike
 
 from pallas_kernels import dispatch
 from pallas_kernels.checking import Check
+from pallas_kernels.common.random_steps import normal, random_spans, step_size
 from pallas_kernels.dispatch import Choice, Kernels
-from pallas_kernels.lightning import xla
 from pallas_kernels.lightning.segments import Sequences
 from pallas_kernels.lightning.tiles import TILES
-from pallas_kernels.random_steps import normal, random_spans, step_size
 
 Phase = Literal["prefill", "decode"]
+implementation = functools.partial(dispatch.implementation, __package__)
 
 
 def select_kernels(kernels: Kernels, *, head_dim: int, dtype: DTypeLike, device: jax.Device | None = None) -> Choice:
@@ -39,15 +39,6 @@ def choose(
         raise ValueError(f"lightning attention takes float32, bfloat16 or float16, got {dtype}")
     check = Check("lightning attention", _sample, (phase, heads, dtype.name), step_size(tokens, rows)[:2])
     return dispatch.select(check, kernels, _obstacle(head_dim, dtype), device)
-
-
-def implementation(choice: Choice) -> ModuleType:
-    """The module that holds `prefill` and `decode`."""
-    if choice == "xla":
-        return xla
-    from pallas_kernels.lightning import hopper  # Mosaic GPU is slow to import, and old versions lack what it uses.
-
-    return hopper
 
 
 def _obstacle(head_dim: int, dtype: jnp.dtype) -> str | None:

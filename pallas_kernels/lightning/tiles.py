@@ -4,7 +4,7 @@ import dataclasses
 import math
 
 from pallas_kernels import dispatch
-from pallas_kernels.tuning import tunable
+from pallas_kernels.common.tuning import tunable
 
 
 @dataclasses.dataclass

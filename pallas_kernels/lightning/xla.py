@@ -8,10 +8,11 @@ import functools
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jaxtyping import Array, Float, Float32, Int32
+from jaxtyping import Array, Float32, Int32
 
-from pallas_kernels.dispatch import on_cpu
-from pallas_kernels.lightning.segments import Segments, Sequences, join, read_states, split, within, write_states
+from pallas_kernels.dispatch import with_cpu_form
+from pallas_kernels.lightning import segments
+from pallas_kernels.lightning.segments import Pool, Rows, Segments, Sequences, Slopes, Tokens, read_states, write_states
 from pallas_kernels.lightning.tiles import TILES
 
 # A GPU would otherwise round float32 operands to TF32.
@@ -19,57 +20,52 @@ _einsum = functools.partial(jnp.einsum, precision=lax.Precision.HIGHEST)
 
 
 def decode(
-    q: Float[Array, "B H D"],
-    k: Float[Array, "B H D"],
-    v: Float[Array, "B H D"],
-    slopes: Float32[Array, " H"],
-    pool: Float32[Array, "R H D D"],
-    initial_index: Int32[Array, " B"],
-    final_index: Int32[Array, " B"],
-) -> tuple[Float32[Array, "B H D"], Float32[Array, "R H D D"]]:
+    q: Tokens, k: Tokens, v: Tokens, slopes: Slopes, pool: Pool, initial_index: Rows, final_index: Rows
+) -> tuple[Float32[Array, "T H D"], Pool]:
     """One step of the recurrence for each row. An index outside the pool means no row."""
-    initial_index, final_index = within(pool, initial_index), within(pool, final_index)
+    initial_index, final_index = segments.within(pool, initial_index), segments.within(pool, final_index)
     q, k, v = (x.astype(jnp.float32) for x in (q, k, v))
     # Near 1, exp(-slope) rounds the same way at every step and the error compounds. expm1 keeps those digits.
     shrink = jnp.expm1(-slopes)[:, None, None]
 
-    def advance(state: Float32[Array, "*B H D D"], k: Array, v: Array) -> Float32[Array, "*B H D D"]:
-        return state + shrink * state + k[..., :, None] * v[..., None, :]
+    return _decode(q, k, v, shrink, pool, initial_index, final_index)
 
-    if not on_cpu():
-        states = advance(read_states(pool, initial_index), k, v)
-        return _einsum("bhd,bhde->bhe", q, states), write_states(pool, final_index, states)
 
-    # A CPU does better with one row at a time, which stays in its cache.
-    def one_row(pool: Float32[Array, "R H D D"], row: tuple[Array, ...]) -> tuple[Array, Array]:
+def _advance(state: Float32[Array, "*B H D D"], k: Array, v: Array, shrink: Array) -> Float32[Array, "*B H D D"]:
+    return state + shrink * state + k[..., :, None] * v[..., None, :]
+
+
+def _row_by_row(q: Array, k: Array, v: Array, shrink: Array, pool: Array, *indices: Array) -> tuple[Array, Array]:
+    """A CPU does better with one row at a time, which stays in its cache."""
+
+    def one_row(pool: Pool, row: tuple[Array, ...]) -> tuple[Array, Array]:
         q, k, v, initial, final = row
+        advance = functools.partial(_advance, k=k, v=v, shrink=shrink)
         # Given a select in place of this branch, XLA fuses the read into both results and so must copy the pool.
-        state = lax.cond(
-            initial >= 0, lambda: advance(pool[initial], k, v), lambda: advance(jnp.zeros_like(pool[0]), k, v)
-        )
+        state = lax.cond(initial >= 0, lambda: advance(pool[initial]), lambda: advance(jnp.zeros_like(pool[0])))
         return write_states(pool, final, state), _einsum("hd,hde->he", q, state)
 
-    pool, out = lax.scan(one_row, pool, (q, k, v, initial_index, final_index))
+    pool, out = lax.scan(one_row, pool, (q, k, v, *indices))
     return out, pool
 
 
+@with_cpu_form(_row_by_row)
+def _decode(q: Array, k: Array, v: Array, shrink: Array, pool: Array, *indices: Array) -> tuple[Array, Array]:
+    initial_index, final_index = indices
+    states = _advance(read_states(pool, initial_index), k, v, shrink)
+    return _einsum("bhd,bhde->bhe", q, states), write_states(pool, final_index, states)
+
+
 def prefill(
-    q: Float[Array, "T H D"],
-    k: Float[Array, "T H D"],
-    v: Float[Array, "T H D"],
-    slopes: Float32[Array, " H"],
-    pool: Float32[Array, "R H D D"],
-    sequences: Sequences,
-    *,
-    decay_first: bool = True,
-) -> tuple[Float32[Array, "T H D"], Float32[Array, "R H D D"]]:
+    q: Tokens, k: Tokens, v: Tokens, slopes: Slopes, pool: Pool, sequences: Sequences, *, decay_first: bool = True
+) -> tuple[Float32[Array, "T H D"], Pool]:
     """The recurrence over packed sequences: full segments side by side, then each tail that has work to do.
 
     With `decay_first` false the state decays after each token's output instead of before, as its gradient does.
     """
     lag = int(decay_first)
     chunk, length = min(TILES.xla_chunk, len(q)), TILES.xla_segment(len(q))
-    full, tails = split(sequences, len(q), length)
+    full, tails = segments.split(sequences, len(q), length)
 
     def run_chunk(
         start: Int32[Array, ""], count: Int32[Array, ""], state: Float32[Array, "H D D"]
@@ -78,20 +74,20 @@ def prefill(
         out = _outputs(queries, keys, values, slopes, state, lag)
         return out, _decay(slopes, count[None, None]) * state + _own_state(keys, values, slopes, count, lag)
 
-    def run_segments(segments: Segments, states: Float32[Array, "N H D D"], out: Array) -> tuple[Array, Array]:
+    def run_segments(batch: Segments, states: Float32[Array, "N H D D"], out: Array) -> tuple[Array, Array]:
         def step(index: Int32[Array, ""], carry: tuple[Array, Array]) -> tuple[Array, Array]:
             states, out = carry
-            starts, counts = segments.starts + index * chunk, jnp.clip(segments.lengths - index * chunk, 0, chunk)
+            starts, counts = batch.starts + index * chunk, jnp.clip(batch.lengths - index * chunk, 0, chunk)
             values, states = jax.vmap(run_chunk)(starts, counts, states)
             return states, _store(out, starts, counts, values)
 
-        return lax.fori_loop(0, (segments.lengths.max() + chunk - 1) // chunk, step, (states, out))
+        return lax.fori_loop(0, (batch.lengths.max() + chunk - 1) // chunk, step, (states, out))
 
     def own_state(start: Int32[Array, ""]) -> Float32[Array, "H D D"]:
         return _own_state(_load(k, start, length, length), _load(v, start, length, length), slopes, length, lag)
 
     def run_full_segments(_: Array, out: Array) -> tuple[Float32[Array, "2*N H D D"], Float32[Array, "T H D"]]:
-        carries = join(full, jax.vmap(own_state)(full.starts), slopes, pool)
+        carries = segments.join(full, jax.vmap(own_state)(full.starts), slopes, pool)
         return carries, run_segments(full, carries[full.carry_index], out)[1]
 
     out = jnp.zeros_like(q, jnp.float32)
@@ -114,7 +110,7 @@ def prefill(
     return lax.fori_loop(0, busy.sum(), run_tail, (out, pool))
 
 
-def _decay(slopes: Float32[Array, " H"], steps: Int32[Array, "I J"]) -> Float32[Array, "H I J"]:
+def _decay(slopes: Slopes, steps: Int32[Array, "I J"]) -> Float32[Array, "H I J"]:
     """exp(-slope * steps), and zero for negative steps. No exponent is positive, so nothing overflows."""
     return jnp.where(steps >= 0, jnp.exp(-slopes[:, None, None] * jnp.maximum(steps, 0).astype(jnp.float32)), 0.0)
 
@@ -123,7 +119,7 @@ def _outputs(
     q: Float32[Array, "H C D"],
     k: Float32[Array, "H C D"],
     v: Float32[Array, "H C D"],
-    slopes: Float32[Array, " H"],
+    slopes: Slopes,
     state: Float32[Array, "H D D"],
     lag: int,
 ) -> Float32[Array, "H C D"]:
@@ -134,19 +130,13 @@ def _outputs(
 
 
 def _own_state(
-    k: Float32[Array, "H C D"],
-    v: Float32[Array, "H C D"],
-    slopes: Float32[Array, " H"],
-    count: Int32[Array, ""] | int,
-    lag: int,
+    k: Float32[Array, "H C D"], v: Float32[Array, "H C D"], slopes: Slopes, count: Int32[Array, ""] | int, lag: int
 ) -> Float32[Array, "H D D"]:
     """The state that the first `count` tokens build out of zeros."""
     return _einsum("hjd,hje->hde", k * _decay(slopes, count - lag - jnp.arange(k.shape[1])[:, None]), v)
 
 
-def _load(
-    x: Float[Array, "T H D"], start: Int32[Array, ""], count: Int32[Array, ""] | int, size: int
-) -> Float32[Array, "H C D"]:
+def _load(x: Tokens, start: Int32[Array, ""], count: Int32[Array, ""] | int, size: int) -> Float32[Array, "H C D"]:
     """`count` tokens from `start`, followed by zeros up to `size`."""
     position = jnp.arange(size)
     rows = jnp.where((position < count)[:, None, None], x.at[start + position].get(mode="clip"), 0)

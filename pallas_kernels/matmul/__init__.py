@@ -1,4 +1,4 @@
-"""Matrix products with plain or quantised weights: dense, and grouped by expert."""
+"""Matrix products with plain or quantized weights: dense, and grouped by expert."""
 
 from pallas_kernels.matmul.dense import MLPWeights, SwiGLU
 from pallas_kernels.matmul.ops import linear, mlp, routed_mlp

@@ -8,10 +8,15 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Float, Float32
 
-from pallas_kernels.compat import cpu_product_dtype
-from pallas_kernels.dispatch import on_cpu
-from pallas_kernels.matmul import streamed
-from pallas_kernels.matmul.quantized import AdaptedWeight, QuantizedWeight, Weight, round_to_fp8, widen
+from pallas_kernels.dispatch import with_cpu_form
+from pallas_kernels.matmul import cpu
+from pallas_kernels.matmul.quantized import AdaptedWeight, QuantizedWeight, Weight, dequantize, round_to_fp8
+
+
+@with_cpu_form(cpu.suits)
+def reads_in_place(dtype: jnp.dtype, *weights: Weight) -> bool:
+    """Whether a few rows meet these weights in the loop of `cpu.py`."""
+    return False
 
 
 def einsum(subscripts: str, a: Array, b: Array) -> Float32[Array, "..."]:
@@ -27,8 +32,8 @@ def matmul(x: Float[Array, "rows in"], weight: Weight, fp8_activations: bool = F
     if fp8_activations:
         # In float32, because the tensor cores apply both scales after the product and so round neither operand again.
         return matmul(round_to_fp8(x, weight), weight)
-    few = 0 < len(x) <= streamed.MOST_ROWS
-    return _streamed(x, weight) if few and streamed.suits(x.dtype, weight) else _dot(x, weight)
+    few = 0 < len(x) <= cpu.MOST_ROWS
+    return _few_rows(x, weight) if few and reads_in_place(x.dtype, weight) else _dot(x, weight)
 
 
 def low_rank(x: Float[Array, "rows in"], weight: AdaptedWeight) -> Float32[Array, "rows out"]:
@@ -37,9 +42,13 @@ def low_rank(x: Float[Array, "rows in"], weight: AdaptedWeight) -> Float32[Array
 
 
 def _dot(x: Float[Array, "rows in"], weight: Array | QuantizedWeight) -> Float32[Array, "rows out"]:
-    if on_cpu() and _worth_widening(x, weight):
-        x = x.astype(jnp.float32)
-    return _product(x, widen(weight, x.dtype))
+    dtype = _product_dtype(x, weight)
+    return _product(x.astype(dtype), dequantize(weight, dtype))
+
+
+@with_cpu_form(cpu.product_dtype)
+def _product_dtype(x: Float[Array, "rows in"], weight: Array | QuantizedWeight) -> jnp.dtype:
+    return x.dtype
 
 
 @jax.custom_jvp
@@ -57,15 +66,8 @@ def _product_jvp(primals: tuple[Array, Array], tangents: tuple[Array, Array]) ->
     return _product(*primals), jax.jvp(narrow, primals, tangents)[1].astype(jnp.float32)
 
 
-def _worth_widening(x: Float[Array, "rows in"], weight: Array | QuantizedWeight) -> bool:
-    """A CPU that multiplies in float32 anyway is a fifth faster from a copy that is wide already and fits its cache."""
-    if isinstance(weight, QuantizedWeight):
-        return True
-    return weight.dtype == x.dtype != cpu_product_dtype(x.dtype) and len(x) >= 128 and weight.size <= 2**22
-
-
-_streamed = jax.custom_jvp(streamed.matmul)
-_streamed.defjvp(lambda primals, tangents: (_streamed(*primals), jax.jvp(_dot, primals, tangents)[1]))
+_few_rows = jax.custom_jvp(cpu.matmul)
+_few_rows.defjvp(lambda primals, tangents: (_few_rows(*primals), jax.jvp(_dot, primals, tangents)[1]))
 
 
 class MLPWeights(NamedTuple):
@@ -95,9 +97,9 @@ def mlp(
     weights: MLPWeights,
     activation: SwiGLU,
     fp8_activations: bool = False,
-    shares: Float32[Array, " rows"] | None = None,
+    routing_weights: Float32[Array, " rows"] | None = None,
 ) -> Float32[Array, "rows hidden"]:
-    """`shares` scale each row before the last product, so their gradient does not need that product's result."""
-    neurons = activation(matmul(x, weights.gate, fp8_activations), matmul(x, weights.up, fp8_activations))
-    neurons = neurons if shares is None else shares[:, None] * neurons
-    return matmul(neurons if fp8_activations else neurons.astype(x.dtype), weights.down, fp8_activations)
+    """`routing_weights` scale each row before the last product, so their gradient does not need its result."""
+    activations = activation(matmul(x, weights.gate, fp8_activations), matmul(x, weights.up, fp8_activations))
+    activations = activations if routing_weights is None else routing_weights[:, None] * activations
+    return matmul(activations if fp8_activations else activations.astype(x.dtype), weights.down, fp8_activations)

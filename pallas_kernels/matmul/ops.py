@@ -20,7 +20,7 @@ _SILU = SwiGLU()
 def linear(
     x: Float[Array, "tokens in"], weight: Weight, *, kernels: Kernels = "auto", fp8_activations: bool = False
 ) -> Float32[Array, "tokens out"]:
-    """`x @ weight.T`, for a weight stored [out, in]. A weight that is not quantised is always an XLA dot."""
+    """`x @ weight.T`, for a weight stored [out, in]. A weight that is not quantized is always an XLA dot."""
     _check(x, [weight], 2, fp8_activations)
     if isinstance(weight, AdaptedWeight):
         base = linear(x, jax.lax.stop_gradient(weight.base), kernels=kernels, fp8_activations=fp8_activations)
@@ -36,7 +36,7 @@ def mlp(
     kernels: Kernels = "auto",
     fp8_activations: bool = False,
 ) -> Float32[Array, "tokens hidden"]:
-    """`activation(x @ gate.T, x @ up.T) @ down.T`. If no weight is quantised these are always XLA dots."""
+    """`activation(x @ gate.T, x @ up.T) @ down.T`. If no weight is quantized these are always XLA dots."""
     _check(x, weights, 2, fp8_activations)
     choice = _dense_choice(kernels, x, weights, fp8_activations, activation)
     return _run(choice, "mlp", (activation, fp8_activations), x, weights)
@@ -45,7 +45,7 @@ def mlp(
 def routed_mlp(
     x: Float[Array, "tokens hidden"],
     experts: Int[Array, "tokens chosen"],
-    shares: Float32[Array, "tokens chosen"],
+    routing_weights: Float32[Array, "tokens chosen"],
     weights: MLPWeights,
     activation: SwiGLU = _SILU,
     *,
@@ -53,20 +53,20 @@ def routed_mlp(
     kernels: Kernels = "auto",
     fp8_activations: bool = False,
 ) -> Float32[Array, "tokens hidden"]:
-    """Each token's chosen experts' outputs, summed by their shares. A choice outside the stack is skipped.
+    """Each token's chosen experts' outputs, summed by their routing weights. A choice outside the stack is skipped.
 
     If the stack is one device's part of `total_experts`, saying so gives tiles of the right size.
     """
     _check(x, weights, 3, fp8_activations)
-    if experts.ndim != 2 or len(experts) != len(x) or shares.shape != experts.shape or 0 in experts.shape:
+    if experts.ndim != 2 or len(experts) != len(x) or routing_weights.shape != experts.shape or 0 in experts.shape:
         raise ValueError(
-            f"experts and shares must both be [tokens, chosen] and not empty, for {len(x)} tokens; "
-            f"got {list(experts.shape)} and {list(shares.shape)}"
+            f"experts and routing_weights must both be [tokens, chosen] and not empty, for {len(x)} tokens; "
+            f"got {list(experts.shape)} and {list(routing_weights.shape)}"
         )
     routing = Routing(weights.gate.shape[0], total_experts or weights.gate.shape[0], experts.shape[1])
     settings = activation, routing.total_experts, fp8_activations
     choice = select_kernels(kernels, x, weights, fp8_activations, activation, routing)
-    arrays = jax.tree.map(jnp.asarray, (x, experts.astype(jnp.int32), shares, weights))
+    arrays = jax.tree.map(jnp.asarray, (x, experts.astype(jnp.int32), routing_weights, weights))
     return _run(choice, "routed_mlp", settings, *arrays)
 
 

@@ -1,4 +1,4 @@
-"""Weights that stay quantised in memory and are widened only as they are multiplied."""
+"""Weights that stay quantized in memory and are dequantized only as they are multiplied."""
 
 import math
 from typing import NamedTuple
@@ -8,7 +8,7 @@ from jax import lax
 from jax.typing import DTypeLike
 from jaxtyping import Array, Float, Float32, Int8, Shaped, UInt8
 
-from pallas_kernels.dispatch import on_cpu
+from pallas_kernels.dispatch import with_cpu_form
 
 FP8_MAX = 448.0
 # Keeps the scale of an all-zero group from being zero.
@@ -83,25 +83,30 @@ def quantize_activations(
 
 
 def round_to_fp8(x: Float[Array, "rows in"], weight: Weight) -> Float32[Array, "rows in"]:
-    """What `x` is worth once quantised for a product with `weight`. Gradients pass through as if it were exact."""
+    """What `x` is worth once quantized for a product with `weight`. Gradients pass through as if it were exact."""
     x, group = x.astype(jnp.float32), activation_group(weight)
     # The barrier keeps XLA from cancelling the two casts.
     values, scales = lax.optimization_barrier(quantize_activations(lax.stop_gradient(x), group))
     return values.astype(jnp.float32) * scales.repeat(group, axis=1) + (x - lax.stop_gradient(x))
 
 
-def widen(weight: Array | QuantizedWeight, dtype: DTypeLike) -> Float[Array, "*groups out in"]:
-    """The weight as ordinary numbers. Quantised weights are constants to differentiation."""
+def dequantize(weight: Array | QuantizedWeight, dtype: DTypeLike) -> Float[Array, "*groups out in"]:
+    """The weight as ordinary numbers. Quantized weights are constants to differentiation."""
     if not isinstance(weight, QuantizedWeight):
         return weight.astype(dtype)
     values, scales, divisor = lax.stop_gradient(weight)
-    if values.dtype == jnp.float8_e4m3fn and on_cpu():
-        values = e4m3_values(lax.bitcast_convert_type(values, jnp.int8))
+    if values.dtype == jnp.float8_e4m3fn:
+        values = _upcast_e4m3(values)
     values = _unpack(values) if values.dtype == jnp.uint8 else values.astype(jnp.float32)
     scales = scales.astype(jnp.float32) if divisor is None else scales.astype(jnp.float32) / divisor[..., None]
     *groups, rows, columns = scales.shape
     blocks = values.reshape(*groups, rows, values.shape[-2] // rows, columns, -1)
     return (blocks * scales[..., :, None, :, None]).reshape(values.shape).astype(dtype)
+
+
+@with_cpu_form(lambda values: e4m3_values(lax.bitcast_convert_type(values, jnp.int8)))
+def _upcast_e4m3(values: Float[Array, "*shape"]) -> Float32[Array, "*shape"]:
+    return values.astype(jnp.float32)
 
 
 def e4m3_values(codes: Int8[Array, "*shape"]) -> Float32[Array, "*shape"]:

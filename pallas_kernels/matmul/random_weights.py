@@ -8,7 +8,6 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import PRNGKeyArray
 
-from pallas_kernels.matmul.dense import MLPWeights
 from pallas_kernels.matmul.quantized import QuantizedWeight, Weight
 
 
@@ -41,10 +40,3 @@ def random_stack(
 ) -> Weight:
     """Drawn one matrix at a time, so that the stack is never held in float32."""
     return lax.map(lambda key: random_matrix(key, name, rows, columns, block), jax.random.split(key, count))
-
-
-def random_experts(key: PRNGKeyArray, name: str, count: int, hidden: int, width: int) -> MLPWeights:
-    shapes = (width, hidden), (width, hidden), (hidden, width)
-    return MLPWeights(
-        *(random_stack(own, count, name, *shape) for own, shape in zip(jax.random.split(key, 3), shapes, strict=True))
-    )

@@ -3,7 +3,6 @@
 import dataclasses
 import functools
 from collections.abc import Sequence
-from types import ModuleType
 from typing import Any, NamedTuple
 
 import jax
@@ -12,13 +11,14 @@ import numpy as np
 
 from pallas_kernels import dispatch
 from pallas_kernels.checking import Check
+from pallas_kernels.common.random_steps import step_size, whole_numbers
 from pallas_kernels.dispatch import Choice, Kernels
-from pallas_kernels.matmul import xla
 from pallas_kernels.matmul.dense import MLPWeights, SwiGLU
 from pallas_kernels.matmul.quantized import AdaptedWeight, QuantizedWeight, Weight, format_of
 from pallas_kernels.matmul.random_weights import random_stack
 from pallas_kernels.matmul.tiles import CHUNK, SLAB
-from pallas_kernels.random_steps import step_size, whole_numbers
+
+implementation = functools.partial(dispatch.implementation, __package__)
 
 
 class Routing(NamedTuple):
@@ -45,15 +45,6 @@ def select_kernels(
     return dispatch.select(check, kernels, _obstacle(x.dtype, weights, fp8_activations))
 
 
-def implementation(choice: Choice) -> ModuleType:
-    """The module that holds `linear`, `mlp` and `routed_mlp`."""
-    if choice == "xla":
-        return xla
-    from pallas_kernels.matmul import hopper  # Mosaic GPU is slow to import, and old versions lack what it uses.
-
-    return hopper
-
-
 def _obstacle(dtype: jnp.dtype, weights: Sequence[Weight], fp8_activations: bool) -> str | None:
     if dtype not in (jnp.bfloat16, jnp.float16):
         return f"the kernel takes activations in bfloat16 or float16, not {dtype}"
@@ -69,7 +60,7 @@ def _obstacle(dtype: jnp.dtype, weights: Sequence[Weight], fp8_activations: bool
             if weight.dtype != dtype:
                 return f"the kernel cannot multiply {dtype} activations by {weight.dtype} weights"
         elif weight.values.dtype not in (jnp.float8_e4m3fn, jnp.uint8):
-            return f"the kernel cannot widen {weight.values.dtype}"
+            return f"the kernel cannot dequantize {weight.values.dtype}"
         elif not _takes_blocks(weight, fp8_activations):
             return f"the kernel does not take {format_of(weight)} whose blocks are {list(weight.block)}"
     return None
@@ -112,7 +103,7 @@ def _sample(
 def _random_weight(
     seed: int, count: int | None, name: str, rows: int, columns: int, block: tuple[int, ...], whole: bool
 ) -> Weight:
-    """`whole` rounds FP8 values to whole numbers, so that both versions' sums are exact and their neurons alike."""
+    """`whole` rounds FP8 values to whole numbers, so that both versions' sums are exact and their activations alike."""
     stack = random_stack(jax.random.key(seed), count or 1, name, rows, columns, block)
     stack = jax.tree.map(lambda array: jnp.round(array) if whole and array.itemsize == 1 else array, stack)
     return stack if count else jax.tree.map(lambda array: array[0], stack)

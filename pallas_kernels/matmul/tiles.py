@@ -5,14 +5,14 @@ import math
 from typing import NamedTuple
 
 from pallas_kernels import dispatch
+from pallas_kernels.common.tuning import tunable
 from pallas_kernels.matmul.quantized import AdaptedWeight, QuantizedWeight, Weight, activation_group
-from pallas_kernels.tuning import tunable
 
 SLAB = 64  # rows of a weight in one wgmma
-CHUNK = 64  # columns of a slab that are widened at once
+CHUNK = 64  # columns of a slab that are dequantized at once
 CONSUMERS = 2  # warpgroups of a block that multiply
 
-_REDUCTION_BYTES = 3 * 1024  # for the peaks of FP8 neurons
+_REDUCTION_BYTES = 3 * 1024  # for the peaks of FP8 activations
 
 
 class Tiling(NamedTuple):
@@ -57,7 +57,7 @@ class Tiles:
         values = weight.values if isinstance(weight, QuantizedWeight) else weight
         weight_bytes = values.dtype.itemsize * values.shape[-1] / columns
         small = tokens <= self.small_tokens
-        # NVFP4 waits for its widening and not for memory, so deeper steps would only add code.
+        # NVFP4 waits for its dequantizing and not for memory, so deeper steps would only add code.
         deepest = (self.row_bytes if small and weight_bytes >= 1 else 128) // values.dtype.itemsize
         depth = activation_group(weight) if fp8 else math.gcd(columns, deepest)
 

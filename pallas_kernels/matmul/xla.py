@@ -13,13 +13,13 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Float, Float32, Int
 
-from pallas_kernels.compat import pin_to_loop
-from pallas_kernels.dispatch import on_cpu
-from pallas_kernels.matmul import streamed
-from pallas_kernels.matmul.dense import MLPWeights, SwiGLU, mlp
+from pallas_kernels.common.compat import pin_to_loop
+from pallas_kernels.common.runs import Carry, Run, fold_runs, sort_items
+from pallas_kernels.dispatch import with_cpu_form
+from pallas_kernels.matmul import cpu
+from pallas_kernels.matmul.dense import MLPWeights, SwiGLU, mlp, reads_in_place
 from pallas_kernels.matmul.dense import matmul as linear
 from pallas_kernels.matmul.quantized import AdaptedWeight, QuantizedWeight, Weight
-from pallas_kernels.runs import Carry, Run, fold_runs, sort_items
 
 __all__ = ["linear", "mlp", "routed_mlp"]
 
@@ -33,50 +33,58 @@ class _Tile(NamedTuple):
     choices: Int[Array, " size"]
     tokens: Int[Array, " size"]
     x: Float[Array, "size hidden"]
-    shares: Float32[Array, " size"]
+    routing_weights: Float32[Array, " size"]
     weights: MLPWeights
 
 
 def routed_mlp(
-    x: Array, experts: Array, shares: Array, weights: MLPWeights, activation: SwiGLU, total: int, fp8_activations: bool
+    x: Array,
+    experts: Array,
+    routing_weights: Array,
+    weights: MLPWeights,
+    activation: SwiGLU,
+    total: int,
+    fp8_activations: bool,
 ) -> Float32[Array, "tokens hidden"]:
     # Room for the tokens of an average one of the `total` experts twice over, so that most weights are read once.
     size = min(len(x), next((size for size in (4, 8, 16, 32, 64) if size * total >= 2 * experts.size), 128))
-    return tiled_mlp(x, experts, shares, weights, size, activation, fp8_activations)
+    return tiled_mlp(x, experts, routing_weights, weights, size, activation, fp8_activations)
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(4, 5, 6))
 def tiled_mlp(
     x: Float[Array, "tokens hidden"],
     experts: Int[Array, "tokens chosen"],
-    shares: Float32[Array, "tokens chosen"],
+    routing_weights: Float32[Array, "tokens chosen"],
     weights: MLPWeights,
     size: int,
     activation: SwiGLU,
     fp8_activations: bool = False,
 ) -> Float32[Array, "tokens hidden"]:
-    if size <= streamed.MOST_ROWS and not fp8_activations and streamed.suits(x.dtype, *weights):
-        return _choice_by_choice(x, experts, shares, weights, activation)
+    if size <= cpu.MOST_ROWS and not fp8_activations and reads_in_place(x.dtype, *weights):
+        return _choice_by_choice(x, experts, routing_weights, weights, activation)
 
     def add(out: Array, tile: _Tile) -> Array:
         outputs = mlp(tile.x, tile.weights, activation, fp8_activations)
-        return out.at[tile.tokens].add(tile.shares[:, None] * outputs, mode="drop")
+        return out.at[tile.tokens].add(tile.routing_weights[:, None] * outputs, mode="drop")
 
-    return _fold_tiles(add, jnp.zeros(x.shape, jnp.float32), x, experts, shares, weights, size)
+    return _fold_tiles(add, jnp.zeros(x.shape, jnp.float32), (x, experts, routing_weights, weights), size)
 
 
-def _choice_by_choice(x: Array, experts: Array, shares: Array, weights: MLPWeights, activation: SwiGLU) -> Array:
+def _choice_by_choice(
+    x: Array, experts: Array, routing_weights: Array, weights: MLPWeights, activation: SwiGLU
+) -> Array:
     """For a CPU and few tokens an expert. In order of expert, a second choice finds its weights still in the cache."""
     count, size = weights.gate.shape[0], min(experts.size, STREAMED_CHOICES)
 
-    def run(x: Array, experts: Array, shares: Array, weights: MLPWeights) -> Array:
-        product = functools.partial(streamed.pick_matmul, experts=jnp.clip(experts, 0, count - 1))
-        neurons = activation(product(x, weights.gate), product(x, weights.up))
-        outputs = product(neurons.astype(x.dtype), weights.down)
-        return jnp.where(_keys(experts, count)[:, None] >= 0, shares[:, None] * outputs, 0)
+    def run(x: Array, experts: Array, routing_weights: Array, weights: MLPWeights) -> Array:
+        product = functools.partial(cpu.pick_matmul, experts=jnp.clip(experts, 0, count - 1))
+        activations = activation(product(x, weights.gate), product(x, weights.up))
+        outputs = product(activations.astype(x.dtype), weights.down)
+        return jnp.where(_keys(experts, count)[:, None] >= 0, routing_weights[:, None] * outputs, 0)
 
     if experts.size == size:
-        outputs = run(x.repeat(experts.shape[1], axis=0), experts.ravel(), shares.ravel(), weights)
+        outputs = run(x.repeat(experts.shape[1], axis=0), experts.ravel(), routing_weights.ravel(), weights)
         return outputs.reshape(*experts.shape, -1).sum(1)
 
     keys, order = sort_items(_keys(experts, count), size)
@@ -85,7 +93,9 @@ def _choice_by_choice(x: Array, experts: Array, shares: Array, weights: MLPWeigh
         window, choices = (lax.dynamic_slice_in_dim(column, index * size, size) for column in (keys, order))
         tokens = choices // experts.shape[1]
         pinned = jax.tree.map(lambda stack: pin_to_loop(stack, index, always=True), weights)
-        outputs = run(x.at[tokens].get(mode="clip"), window, shares.ravel().at[choices].get(mode="clip"), pinned)
+        outputs = run(
+            x.at[tokens].get(mode="clip"), window, routing_weights.ravel().at[choices].get(mode="clip"), pinned
+        )
         return out.at[tokens].add(outputs, mode="drop")
 
     return lax.fori_loop(0, -(-jnp.sum(keys < count) // size), step, jnp.zeros(x.shape, jnp.float32))
@@ -95,15 +105,9 @@ def _keys(experts: Array, count: int) -> Int[Array, " choices"]:
     return jnp.where(experts < count, experts, -1).ravel()
 
 
-def _fold_tiles(
-    visit: Callable[[Carry, _Tile], Carry],
-    start: Carry,
-    x: Array,
-    experts: Array,
-    shares: Array,
-    weights: MLPWeights,
-    size: int,
-) -> Carry:
+def _fold_tiles(visit: Callable[[Carry, _Tile], Carry], start: Carry, inputs: tuple, size: int) -> Carry:
+    x, experts, routing_weights, weights = inputs
+
     def step(carry: Carry, run: Run) -> Carry:
         tokens = run.members // experts.shape[1]
         tile = _Tile(
@@ -111,30 +115,32 @@ def _fold_tiles(
             choices=run.members,
             tokens=tokens,
             x=pin_to_loop(x, run.key).at[tokens].get(mode="fill", fill_value=0),
-            shares=shares.ravel().at[run.members].get(mode="fill", fill_value=0),
+            routing_weights=routing_weights.ravel().at[run.members].get(mode="fill", fill_value=0),
             weights=jax.tree.map(lambda stack: pin_to_loop(stack, run.key)[run.key], weights),
         )
         return visit(carry, tile)
 
-    # A CPU pays for every row of padding, and a GPU for every step.
-    small = size // 4 if size >= 64 and on_cpu() else None
-    return fold_runs(step, start, _keys(experts, weights.gate.shape[0]), size, small)
+    return fold_runs(step, start, _keys(experts, weights.gate.shape[0]), size, _small_tile(size))
 
 
-def _forward(
-    x: Array, experts: Array, shares: Array, weights: MLPWeights, size: int, activation: SwiGLU, fp8_activations: bool
-) -> tuple[Array, tuple]:
-    return tiled_mlp(x, experts, shares, weights, size, activation, fp8_activations), (x, experts, shares, weights)
+@with_cpu_form(lambda size: size // 4 if size >= 64 else None)
+def _small_tile(size: int) -> int | None:
+    """A CPU pays for every row of padding, and a GPU for every step."""
+    return None
+
+
+def _forward(*arguments: Any) -> tuple[Array, tuple]:
+    return tiled_mlp(*arguments), arguments[:4]
 
 
 def _backward(
     size: int, activation: SwiGLU, fp8_activations: bool, saved: tuple, d_out: Array
 ) -> tuple[Array, None, Array, MLPWeights]:
     """JAX cannot reverse a loop whose length is only known at run time, so this walks the tiles again."""
-    x, experts, shares, weights = saved
+    x, experts, routing_weights, weights = saved
 
     def without_constants(weight: Weight) -> Any:
-        """Quantised and adapted weights have no gradient, and so need no room for one."""
+        """Quantized and adapted weights have no gradient, and so need no room for one."""
         if isinstance(weight, AdaptedWeight):
             return weight._replace(base=None)  # type: ignore[arg-type]
         return None if isinstance(weight, QuantizedWeight) else weight
@@ -142,21 +148,21 @@ def _backward(
     def trained(weights: MLPWeights) -> MLPWeights:
         return MLPWeights._make(map(without_constants, weights))
 
-    def part(x: Array, shares: Array, weights: MLPWeights) -> Array:
-        return mlp(x, weights, activation, fp8_activations, shares)
+    def part(x: Array, routing_weights: Array, weights: MLPWeights) -> Array:
+        return mlp(x, weights, activation, fp8_activations, routing_weights)
 
     def add(totals: tuple[Array, Array, MLPWeights], tile: _Tile) -> tuple[Array, Array, MLPWeights]:
-        _, pull_back = jax.vjp(part, tile.x, tile.shares, tile.weights)
-        d_x, d_shares, d_weights = pull_back(d_out.at[tile.tokens].get(mode="fill", fill_value=0))
+        _, pull_back = jax.vjp(part, tile.x, tile.routing_weights, tile.weights)
+        d_x, d_routing_weights, d_weights = pull_back(d_out.at[tile.tokens].get(mode="fill", fill_value=0))
         places = tile.tokens, tile.choices, jax.tree.map(lambda _: tile.expert, totals[2])
-        parts = d_x, d_shares, trained(d_weights)
+        parts = d_x, d_routing_weights, trained(d_weights)
         return jax.tree.map(lambda total, at, part: total.at[at].add(part, mode="drop"), totals, places, parts)
 
-    inputs = x, shares.ravel(), trained(weights)
+    inputs = x, routing_weights.ravel(), trained(weights)
     zeros = jax.tree.map(lambda like: jnp.zeros(like.shape, jnp.float32), inputs)
-    totals = _fold_tiles(add, zeros, x, experts, shares, weights, size)
-    d_x, d_shares, d_weights = jax.tree.map(lambda total, like: total.astype(like.dtype), totals, inputs)
-    return d_x, None, d_shares.reshape(experts.shape), d_weights
+    totals = _fold_tiles(add, zeros, saved, size)
+    d_x, d_routing_weights, d_weights = jax.tree.map(lambda total, like: total.astype(like.dtype), totals, inputs)
+    return d_x, None, d_routing_weights.reshape(experts.shape), d_weights
 
 
 tiled_mlp.defvjp(_forward, _backward)

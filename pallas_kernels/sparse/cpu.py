@@ -5,19 +5,19 @@ Loading a block for every query would cost more than the products. Sorted by blo
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Float, Float32, Int
+from jaxtyping import Array, Float32, Int
 
-from pallas_kernels.attention.pages import PAGE_SIZE, KVPages, product_dtype, read_blocks
+from pallas_kernels.attention.pages import PAGE_SIZE, Blocks, KVPages, Queries, product_dtype, read_blocks
 from pallas_kernels.attention.softmax import Running
-from pallas_kernels.runs import Run, fold_runs
+from pallas_kernels.common.runs import Run, fold_runs
 
 TILE = 256
 
 
 def attend_by_block(
-    q: Float[Array, "tokens heads dim"],
+    q: Queries,
     cache: KVPages,
-    blocks: Int[Array, "tokens kv_heads chosen"],
+    blocks: Blocks,
     page_table: Int[Array, "rows pages"],
     rows: Int[Array, " tokens"],
     positions: Int[Array, " tokens"],

@@ -10,7 +10,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Float32, Int
 
-from pallas_kernels.attention.packing import PerRow, within_bounds
+from pallas_kernels.attention.packing import Packing, PerRow
 from pallas_kernels.attention.pages import PAGE_SIZE, WIDE_FORMATS, KVPages, check_pages
 from pallas_kernels.dispatch import Choice, Kernels
 from pallas_kernels.sparse import xla
@@ -36,7 +36,8 @@ def select_blocks(
     A block's score is the best product of the index query with an index key in it that is not in the future. The first
     `init_blocks` and the last `local_blocks` are always among those chosen, and ties go to the earlier block.
     """
-    _check("index_q", index_q, cache, page_table, (starts, lengths, context), block_size)
+    packing = Packing(page_table, starts, lengths, context)
+    _check("index_q", index_q, cache, packing, block_size)
     if cache.index_keys is None:
         raise ValueError("the cache has no index keys; make it with empty_pages(..., index_dim=...)")
     if index_q.ndim != 3 or index_q.shape[2] != cache.index_keys.shape[3]:
@@ -48,7 +49,7 @@ def select_blocks(
         )
     rule = xla.Rule(block_size, top_blocks, init_blocks, local_blocks)
     choice = choose_selection(kernels, index_q, cache.index_keys, page_table, rule)
-    return _select(index_q, cache.index_keys, page_table, (starts, lengths, context), rule, choice)
+    return _select(index_q, cache.index_keys, packing, rule, choice)
 
 
 def sparse_attention(
@@ -67,7 +68,8 @@ def sparse_attention(
 
     Tokens in gaps, and tokens with nothing to see, get zeros.
     """
-    _check("q", q, cache, page_table, (starts, lengths, context), block_size)
+    packing = Packing(page_table, starts, lengths, context)
+    _check("q", q, cache, packing, block_size)
     _, kv_heads, _, dim = cache.keys.shape
     if q.ndim != 3 or q.shape[1] % kv_heads or q.shape[2] != dim:
         raise ValueError(f"q must be [tokens, a multiple of {kv_heads} heads, {dim}], got {q.shape}")
@@ -75,34 +77,22 @@ def sparse_attention(
     if not shaped or not jnp.issubdtype(blocks.dtype, jnp.integer):
         raise ValueError(f"blocks must be integers [{len(q)}, {kv_heads}, chosen], got {blocks.dtype} {blocks.shape}")
     choice = choose_attention(kernels, q, cache, blocks, page_table, block_size)
-    return _attend(
-        q, cache._replace(index_keys=None), blocks, page_table, (starts, lengths, context), block_size, choice
-    )
+    return _attend(q, cache._replace(index_keys=None), blocks, packing, block_size, choice)
 
 
 @functools.partial(jax.jit, static_argnames=("rule", "choice"))
-def _select(
-    index_q: Array, index_keys: Array, page_table: Array, spans: tuple[Array, ...], rule: xla.Rule, choice: Choice
-) -> Array:
-    tables = within_bounds(len(index_q), page_table, *spans)
-    return implementation(choice).select_blocks(index_q, index_keys, *tables, rule)
+def _select(index_q: Array, index_keys: Array, packing: Packing, rule: xla.Rule, choice: Choice) -> Array:
+    return implementation(choice).select_blocks(index_q, index_keys, packing.within_bounds(len(index_q)), rule)
 
 
 @functools.partial(jax.jit, static_argnames=("block_size", "choice"))
-def _attend(
-    q: Array,
-    cache: KVPages,
-    blocks: Array,
-    page_table: Array,
-    spans: tuple[Array, ...],
-    block_size: int,
-    choice: Choice,
-) -> Array:
-    tables = within_bounds(len(q), page_table, *spans)
-    return implementation(choice).sparse_attention(q, cache, blocks.astype(jnp.int32), *tables, block_size)
+def _attend(q: Array, cache: KVPages, blocks: Array, packing: Packing, block_size: int, choice: Choice) -> Array:
+    attend = implementation(choice).sparse_attention
+    return attend(q, cache, blocks.astype(jnp.int32), packing.within_bounds(len(q)), block_size)
 
 
-def _check(name: str, q: Array, cache: KVPages, page_table: Array, tables: tuple[Array, ...], block_size: int) -> None:
+def _check(name: str, q: Array, cache: KVPages, packing: Packing, block_size: int) -> None:
+    page_table, *tables = packing
     check_pages(cache)
     if not q.size or q.dtype not in WIDE_FORMATS:
         raise ValueError(f"{name} must be non-empty and float32, bfloat16 or float16, got {q.dtype} {q.shape}")
@@ -113,5 +103,5 @@ def _check(name: str, q: Array, cache: KVPages, page_table: Array, tables: tuple
             "page_table must be a non-empty [rows, pages], and starts, lengths and context [rows], "
             f"got {page_table.shape} and {[table.shape for table in tables]}"
         )
-    if not all(jnp.issubdtype(table.dtype, jnp.integer) for table in (page_table, *tables)):
+    if not all(jnp.issubdtype(table.dtype, jnp.integer) for table in packing):
         raise ValueError("page_table, starts, lengths and context must hold integers")

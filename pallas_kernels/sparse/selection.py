@@ -1,7 +1,6 @@
 """Which implementation of each sparse op runs."""
 
 import functools
-from types import ModuleType
 
 import jax
 import jax.numpy as jnp
@@ -14,10 +13,12 @@ from pallas_kernels.attention.pages import PAGE_SIZE, KVPages, number_format
 from pallas_kernels.attention.selection import head_shapes, heads_obstacle, random_cache, random_tables
 from pallas_kernels.attention.tiles import HEAD_DIM
 from pallas_kernels.checking import Check
+from pallas_kernels.common.random_steps import MOST_PAGES, normal, step_size, whole_numbers
 from pallas_kernels.dispatch import Choice, Kernels
-from pallas_kernels.random_steps import MOST_PAGES, normal, step_size, whole_numbers
 from pallas_kernels.sparse import xla
 from pallas_kernels.sparse.tiles import BAND, MAX_TOP_BLOCKS
+
+implementation = functools.partial(dispatch.implementation, __package__)
 
 
 def choose_selection(kernels: Kernels, index_q: Array, index_keys: Array, page_table: Array, rule: xla.Rule) -> Choice:
@@ -32,15 +33,6 @@ def choose_attention(
     shapes = *head_shapes(q, cache), blocks.shape[2]
     check = Check("sparse attention", _attention_sample, shapes, step_size(len(q), *page_table.shape))
     return dispatch.select(check, kernels, heads_obstacle(q, cache) or _block_obstacle(block_size))
-
-
-def implementation(choice: Choice) -> ModuleType:
-    """The module that holds `select_blocks` and `sparse_attention`."""
-    if choice == "xla":
-        return xla
-    from pallas_kernels.sparse import hopper  # Only now, since it brings in Mosaic GPU.
-
-    return hopper
 
 
 def _selection_obstacle(rule: xla.Rule, heads: int, dim: int, dtype: jnp.dtype, stored: jnp.dtype) -> str | None:
@@ -65,18 +57,18 @@ def _selection_sample(
     q = whole_numbers(0, (tokens, heads, HEAD_DIM), dtype)
     keys = whole_numbers(1, (min(rows * width, MOST_PAGES), 1, PAGE_SIZE, HEAD_DIM), dtype)
     select = jax.jit(functools.partial(implementation(choice).select_blocks, rule=xla.Rule(*rule)))
-    return [select(q, keys, *random_tables(tokens, rows, width))]
+    return [select(q, keys, random_tables(tokens, rows, width))]
 
 
 def _attention_sample(
     choice: Choice, heads: int, kv_heads: int, dtype: str, stored: str, chosen: int, tokens: int, rows: int, width: int
 ) -> list[Array]:
     """Each token chooses its own block and random earlier ones. Where those are too few, its list is padded."""
-    table, *spans = random_tables(tokens, rows, width)
-    q, cache = normal(0, (tokens, heads, HEAD_DIM), dtype), random_cache(table.size, kv_heads, dtype, stored)
-    own = np.asarray(locate_tokens(tokens, *map(jnp.asarray, spans))[1])[:, None, None] // PAGE_SIZE
+    packing = random_tables(tokens, rows, width)
+    q, cache = normal(0, (tokens, heads, HEAD_DIM), dtype), random_cache(rows * width, kv_heads, dtype, stored)
+    own = np.asarray(locate_tokens(tokens, *packing.spans)[1])[:, None, None] // PAGE_SIZE
     block = np.arange(max(width, chosen))
     noise = np.random.default_rng(0).random((tokens, kv_heads, len(block)), np.float32)
     blocks = np.sort((noise + (block > own) - (block == own)).argsort()[..., :chosen]).astype(np.int32)
     attend = jax.jit(functools.partial(implementation(choice).sparse_attention, block_size=PAGE_SIZE))
-    return [attend(q, cache, np.where(blocks <= own, blocks, -1), table, *spans)]
+    return [attend(q, cache, np.where(blocks <= own, blocks, -1), packing)]

@@ -2,7 +2,7 @@
 
 import dataclasses
 
-from pallas_kernels.tuning import tunable
+from pallas_kernels.common.tuning import tunable
 
 # The rows of one wgmma.
 BAND = 64

@@ -6,10 +6,10 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Float, Float32, Int, Shaped
 
-from pallas_kernels.attention.packing import PerRow, locate_tokens, map_query_tiles
-from pallas_kernels.attention.pages import PAGE_SIZE, KVPages, gather, product_dtype, read_blocks
+from pallas_kernels.attention.packing import Packing, locate_tokens, map_query_tiles
+from pallas_kernels.attention.pages import PAGE_SIZE, Blocks, KVPages, Queries, gather, product_dtype, read_blocks
 from pallas_kernels.attention.softmax import Keys, Visible, running_attention
-from pallas_kernels.dispatch import on_cpu
+from pallas_kernels.dispatch import with_cpu_form
 from pallas_kernels.matmul.dense import einsum
 from pallas_kernels.sparse.cpu import attend_by_block
 
@@ -28,20 +28,23 @@ class Rule(NamedTuple):
 def select_blocks(
     index_q: Float[Array, "tokens kv_heads index_dim"],
     index_keys: Shaped[Array, "pages 1 page_size index_dim"],
-    page_table: Int[Array, "rows pages"],
-    starts: PerRow,
-    lengths: PerRow,
-    context: PerRow,
+    packing: Packing,
     rule: Rule,
 ) -> Int[Array, "tokens kv_heads top_blocks"]:
     def select_tile(queries: Array, positions: Array, row: Array) -> Array:
-        return _select(queries, positions, index_keys, page_table[row], rule)
+        return _select(queries, positions, index_keys, packing.page_table[row], rule)
 
     tokens, kv_heads, _ = index_q.shape
     # A tile holds one sequence, so with a row for every token, as in decoding, a wider one would be padding.
-    tile = 1 if tokens <= len(starts) else min(SELECTION_TILE, tokens)
+    tile = 1 if tokens <= len(packing.starts) else min(SELECTION_TILE, tokens)
     nothing = jnp.full((tokens, kv_heads, rule.top_blocks), -1, jnp.int32)
-    return map_query_tiles(select_tile, index_q, starts, lengths, context, tile, nothing)
+    return map_query_tiles(select_tile, index_q, packing, tile, nothing)
+
+
+@with_cpu_form(lax.optimization_barrier)
+def _unfused(scores: Array) -> Array:
+    """Fused with the maximum that follows it, a CPU's product runs at half its speed."""
+    return scores
 
 
 def _select(
@@ -59,9 +62,7 @@ def _select(
     def step(index: Array, best: tuple[Array, Array]) -> tuple[Array, Array]:
         keys = gather(index_keys, (pages.at[index * count + jnp.arange(count)].get(mode="clip"),), index)
         scores = einsum("qd,kd->qk", q.reshape(-1, q.shape[-1]).astype(dtype), keys.reshape(span, -1).astype(dtype))
-        if on_cpu():
-            scores = lax.optimization_barrier(scores)  # Fused with the maximum, the product runs at half its speed.
-        scores = scores.reshape(*q.shape[:2], -1, rule.block_size).max(-1)
+        scores = _unfused(scores).reshape(*q.shape[:2], -1, rule.block_size).max(-1)
         blocks = index * scores.shape[-1] + jnp.arange(scores.shape[-1], dtype=jnp.int32)
         # The only block that is partly in the future is the query's own, which is forced, so whole blocks can be
         # masked. Zeros are made alike because top_k tells their signs apart.
@@ -80,22 +81,20 @@ def _select(
 
 
 def sparse_attention(
-    q: Float[Array, "tokens heads dim"],
-    cache: KVPages,
-    blocks: Int[Array, "tokens kv_heads chosen"],
-    page_table: Int[Array, "rows pages"],
-    starts: PerRow,
-    lengths: PerRow,
-    context: PerRow,
-    block_size: int,
+    q: Queries, cache: KVPages, blocks: Blocks, packing: Packing, block_size: int
+) -> Float32[Array, "tokens heads dim"]:
+    rows, positions = locate_tokens(len(q), *packing.spans)
+    blocks = jnp.where(blocks <= positions[:, None, None] // block_size, blocks, -1)
+    arguments = q, cache, blocks, packing.page_table, rows, positions, block_size
+    return _prefill(*arguments) if len(q) > len(packing.starts) else _attend_by_token(*arguments)
+
+
+def _attend_by_token(
+    q: Array, cache: KVPages, blocks: Array, page_table: Array, rows: Array, positions: Array, block_size: int
 ) -> Float32[Array, "tokens heads dim"]:
     """Tokens share no keys, so a tile is any run of them, and each step loads one block for every token and KV head."""
     tokens, kv_heads, chosen = blocks.shape
     tile, per_page, dtype = min(ATTENTION_TILE, tokens), PAGE_SIZE // block_size, product_dtype(q, cache.keys)
-    rows, positions = locate_tokens(tokens, starts, lengths, context)
-    blocks = jnp.where(blocks <= positions[:, None, None] // block_size, blocks, -1)
-    if on_cpu() and tokens > len(starts):
-        return attend_by_block(q, cache, blocks, page_table, rows, positions, block_size)
 
     def attend_tile(index: Array, out: Array) -> Array:
         # The last tile overlaps the one before it, and writes the same results there.
@@ -115,5 +114,8 @@ def sparse_attention(
         new = running_attention(queries[:, None].astype(dtype), kv_heads, steps, load)[:, 0]
         return lax.dynamic_update_slice_in_dim(out, new, first, 0)
 
-    end = jnp.max(jnp.where(lengths > 0, starts + lengths, 0))
+    end = jnp.max(jnp.where(positions >= 0, jnp.arange(1, tokens + 1), 0))
     return lax.fori_loop(0, -(-end // tile), attend_tile, jnp.zeros(q.shape, jnp.float32))
+
+
+_prefill = with_cpu_form(attend_by_block)(_attend_by_token)

@@ -7,7 +7,7 @@ import argparse
 import logging
 from pathlib import Path
 
-from minimax_jax.cli.demo import SMALL_HYBRID
+from minimax_jax.demo import SMALL_HYBRID
 from scripts.small_hybrid import scoring, text, training
 
 TESTS = 500

@@ -8,12 +8,12 @@ import ml_dtypes
 import numpy as np
 
 from convert import export_checkpoint
-from convert.dialects import parse_config
-from convert.saving import save_checkpoint
-from convert.settings import encode_json
-from convert.shapes import weight_shapes
-from convert.staging import check_destination
-from convert.weights import Overlay
+from convert.config.dialects import parse_config
+from convert.io.files import encode_json
+from convert.io.staging import check_destination
+from convert.orbax.writing import save_checkpoint
+from convert.tensors.shapes import weight_shapes
+from convert.tensors.weights import Overlay
 from minimax_jax import finetune
 from minimax_jax.cli.training import ProgressLines
 from scripts.small_hybrid import text

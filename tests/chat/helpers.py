@@ -3,8 +3,8 @@
 import json
 
 from minimax_jax.chat.parser import ReplyParser, Turn, parse_reply
-from minimax_jax.chat.schema import argument_schemas
 from minimax_jax.chat.template import ChatTemplate
+from minimax_jax.structured.schema import argument_schemas
 from minimax_jax.tokenizer import Tokenizer
 from tests import tiny
 

@@ -2,7 +2,8 @@ import json
 
 import pytest
 
-from minimax_jax.chat.formats import M1, M2, M3, PLAIN, TEXT_01
+from minimax_jax.chat.formats import M1, M2, M3, TEXT_01
+from minimax_jax.chat.formats.base import PLAIN
 from minimax_jax.chat.parser import ReplyParser, Turn
 from tests.chat.helpers import parse_at_every_split, same_json, tool, turn
 

@@ -6,12 +6,6 @@ from convert import convert_checkpoint
 from tests import tiny
 
 
-@pytest.fixture
-def source(tmp_path):
-    """A small Hugging Face folder for the test to spoil."""
-    return tiny.write_checkpoint(tmp_path / "source", "m2", num_hidden_layers=1)
-
-
 @pytest.fixture(scope="session")
 def fp8_folders(tmp_path_factory):
     """The FP8 model in both formats, not to be changed."""

@@ -6,7 +6,8 @@ import ml_dtypes
 import numpy as np
 import pytest
 
-from convert import CheckpointError, check_checkpoint, convert_checkpoint, layout, open_checkpoint
+from convert import CheckpointError, check_checkpoint, convert_checkpoint, open_checkpoint
+from convert.orbax import layout
 from tests import tiny
 from tests.convert.helpers import assert_same_bits, is_unused, read_all, run_python, stacked, stored_tensors
 

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 import safetensors
 
-from convert import CheckpointError, convert_checkpoint, export_checkpoint, exporting
+from convert import CheckpointError, convert_checkpoint, export, export_checkpoint
 from minimax_jax import finetune
 from tests import tiny
 from tests.convert.helpers import INDEX
@@ -39,7 +39,7 @@ def assert_round_trip(source, scratch):
 
 @pytest.mark.parametrize("name", ["hybrid", "m2-fp8", "m3-mxfp8", "m3-nvfp4"])
 def test_convert_then_export_is_bit_for_bit_over_several_shards(checkpoint, tmp_path, name, monkeypatch):
-    monkeypatch.setattr(exporting, "SHARD_BYTES", 100_000)
+    monkeypatch.setattr(export, "SHARD_BYTES", 100_000)
     assert len(list(assert_round_trip(checkpoint(name), tmp_path).glob("*.safetensors"))) > 2
 
 
@@ -51,7 +51,7 @@ def test_every_sample_comes_back_bit_for_bit(name, tmp_path):
 @pytest.mark.live
 @pytest.mark.parametrize("name", ["hybrid", "m2-fp8", "m3-mxfp8", "m3-nvfp4"])
 def test_a_merged_weight_is_rounded_once(checkpoint, tmp_path, name):
-    """The reference dequantises and merges by itself, in float32."""
+    """The reference dequantizes and merges by itself, in float32."""
     from minimax_jax.verify.transformers_model import load_model
 
     adapter, _ = write_adapter(checkpoint(name), tmp_path / "adapter")

@@ -7,8 +7,8 @@ import pytest
 import tensorstore
 
 from convert import CheckpointError, check_checkpoint, convert_checkpoint
-from convert.layout import Layout
-from convert.tensors import TensorSpec
+from convert.orbax.layout import Layout
+from convert.tensors.specs import TensorSpec
 from tests import tiny
 from tests.convert.helpers import edit_json, flip_bit
 

@@ -7,7 +7,7 @@ import minimax_jax
 from convert import CheckpointError, open_checkpoint
 from convert.padding import pad_checkpoint
 from convert.restate import restate_llama
-from minimax_jax.cli.demo import SMALL_HYBRID
+from minimax_jax.demo import SMALL_HYBRID
 from tests.convert.helpers import edit_json
 from tests.convert.test_restate import write_llama
 

@@ -6,8 +6,8 @@ import numpy as np
 import pytest
 
 from minimax_jax import SamplingParams
-from minimax_jax.cache import bytes_per_device
-from minimax_jax.engine.packing import pack
+from minimax_jax.engine.worker.packing import pack
+from minimax_jax.model.cache import bytes_per_device
 from tests import numpy_model
 from tests.support import compilations, greedy, random_prompts, small_llm, solo, token_ids
 
@@ -129,8 +129,9 @@ def test_a_warm_engine_compiles_nothing(checkpoint):
 def test_a_step_copies_no_cache_and_embeds_no_weights(checkpoint, dtype):
     runner = small_llm(checkpoint("hybrid"), kv_cache_dtype=dtype, max_model_len=16384, max_num_seqs=64)._engine.runner
     weights, bucket = runner.programs.weights, runner.buckets[0]
-    lowered = runner.programs.step.lower(weights, runner.state, pack([], bucket, runner.table_width), decode=True)
-    memory = lowered.compile().memory_analysis()
-    assert memory.alias_size_in_bytes == bytes_per_device(runner.state)
-    assert memory.temp_size_in_bytes < runner.state.caches[0].nbytes
+    state, inputs = runner.state, pack([], bucket, runner.table_width)
+    lowered = runner.programs.forward.lower(weights, state.caches, state.latest, inputs, decode=True)
+    memory, sampler = (each.memory_analysis() for each in runner.programs.compile_step(inputs, decode=True))
+    assert memory.alias_size_in_bytes + sampler.alias_size_in_bytes == bytes_per_device(state)
+    assert memory.temp_size_in_bytes + sampler.temp_size_in_bytes < runner.state.caches[0].nbytes
     assert len(lowered.as_text()) < bytes_per_device(weights) / 2

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from scipy.special import log_softmax
 
 from minimax_jax import CheckpointError, InputError, SamplingParams
-from minimax_jax.engine.text import ReplyText
+from minimax_jax.engine.detokenizer import ReplyText
 from tests import numpy_model, tiny
 from tests.support import greedy, small_llm, token_ids
 

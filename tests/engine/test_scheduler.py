@@ -6,10 +6,10 @@ from hypothesis import strategies as st
 
 from minimax_jax import SamplingParams
 from minimax_jax.engine.allocator import Allocator
-from minimax_jax.engine.buckets import make_buckets
+from minimax_jax.engine.detokenizer import ReplyText
 from minimax_jax.engine.scheduler import Scheduler
 from minimax_jax.engine.sequence import Sequence
-from minimax_jax.engine.text import ReplyText
+from minimax_jax.engine.worker.buckets import make_buckets
 from tests.support import assert_nothing_is_held
 
 PARAMS = SamplingParams()

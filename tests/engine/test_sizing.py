@@ -3,8 +3,9 @@ from types import SimpleNamespace
 import pytest
 
 from minimax_jax import LLM, InputError, runtime
-from minimax_jax.engine.sizing import Limits, fit, footprint, log_capacity, usable_memory
-from minimax_jax.loading import LoadOptions, open_model
+from minimax_jax.config.engine import Limits, LoadOptions
+from minimax_jax.engine.sizing import fit, footprint, log_capacity, usable_memory
+from minimax_jax.loading.prepare import prepare
 from tests import tiny
 from tests.support import greedy, run_python, small_llm
 
@@ -14,7 +15,7 @@ GIB = 2**30
 
 def capacity(folder, memory, devices=1, **changes):
     limits = Limits(max_num_seqs=4, max_num_batched_tokens=64, **changes)
-    return fit(open_model(folder, LoadOptions(tensor_parallel_size=devices))[1], limits, memory)
+    return fit(prepare(folder, LoadOptions(tensor_parallel_size=devices)).describe(), limits, memory)
 
 
 def test_the_cache_takes_what_requests_can_use_and_no_more_than_there_is(checkpoint):
@@ -33,7 +34,10 @@ def test_a_model_that_does_not_fit_is_refused(checkpoint):
 
 
 def test_default_snapshots_give_way_with_a_warning_and_those_asked_for_do_not(checkpoint, caplog):
-    model, asked = open_model(checkpoint("hybrid"), LoadOptions(tensor_parallel_size=1))[1], Limits(max_model_len=128)
+    model, asked = (
+        prepare(checkpoint("hybrid"), LoadOptions(tensor_parallel_size=1)).describe(),
+        Limits(max_model_len=128),
+    )
     needs = footprint(model, asked)
     assert fit(model, asked, needs.fixed + needs.page).snapshots == 32
     tight = fit(model, asked, needs.fixed)
@@ -92,4 +96,4 @@ print(os.environ[{runtime.POOL_VARIABLES[-1]!r}])
     assert "cache_hits" in warm.stdout
     assert "cache_misses" not in warm.stdout
     assert warm.stdout.split()[-1] == "0.85"
-    assert list((tmp_path / "minimax-jax" / "compiled").glob("jit_step-*"))
+    assert list((tmp_path / "minimax-jax" / "compiled").glob("jit_forward_step-*"))

@@ -48,7 +48,7 @@ def test_jax_grad_matches_finite_differences_for_every_weight(checkpoint, name, 
     assert_match_finite_differences(checkpoint(name), named_weights(jax.jit(jax.grad(loss))(model)))
 
 
-def test_gradients_pass_through_quantised_weights_without_training_them(checkpoint):
+def test_gradients_pass_through_quantized_weights_without_training_them(checkpoint):
     model = minimax_jax.load(checkpoint("m2-fp8"), dtype="float32", tensor_parallel_size=2)
     gradients = {".".join(map(str, path)): value for path, value in nnx.to_flat_state(nnx.jit(nnx.grad(loss))(model))}
     assert "layers.0.post_attention_layernorm.weight" in gradients

@@ -10,14 +10,15 @@ import pytest
 
 import minimax_jax
 from convert import open_checkpoint
-from convert.dialects import parse_config
-from convert.tensors import expected_tensors
-from minimax_jax.cache import bytes_per_device
+from convert.config.dialects import parse_config
+from convert.tensors.table import expected_tensors
 from minimax_jax.chat.template import ChatTemplate
-from minimax_jax.dtypes import cache_dtype
-from minimax_jax.loading import LoadOptions, describe_model
+from minimax_jax.config.dtypes import cache_dtype
+from minimax_jax.config.engine import LoadOptions
+from minimax_jax.loading.prepare import describe_model
+from minimax_jax.model.cache import bytes_per_device
+from minimax_jax.model.sharding import make_mesh
 from minimax_jax.model.weights import named_weights
-from minimax_jax.sharding import make_mesh
 from minimax_jax.tokenizer import Tokenizer
 from pallas_kernels.attention.pages import number_format
 from tests import numpy_model, tiny
@@ -105,7 +106,7 @@ def test_the_functional_layer_gives_the_engines_tokens_on_an_fp8_cache(checkpoin
     "name",
     ["m3-mxfp8", "m3-nvfp4", "samples/m3-mxfp8", "samples/m3.1-nvfp4", "samples/m3-mxfp8-head128", "samples/m2-fp8"],
 )
-def test_quantised_weights_take_what_they_take_on_disk(checkpoint, name, record_property):
+def test_quantized_weights_take_what_they_take_on_disk(checkpoint, name, record_property):
     folder = shared(name) if "/" in name else checkpoint(name)
     model = minimax_jax.load(folder, dtype="bfloat16", tensor_parallel_size=1)
     # Only the tensors that are loaded count, so the vision tower gives no slack.

@@ -9,8 +9,10 @@ import numpy as np
 import pytest
 
 import minimax_jax
-from convert.dialects import parse_config
-from minimax_jax.model.lightning import decay_slopes
+from benchmarks.precision.faults import planted
+from convert.config.dialects import parse_config
+from minimax_jax.model import stack
+from minimax_jax.model.layers.lightning import decay_slopes
 from minimax_jax.model.weights import named_weights
 from tests import numpy_model, tiny
 from tests.shared import shared
@@ -29,7 +31,7 @@ def test_bfloat16_decoding_does_not_drift(checkpoint, source, record_property):
     assert last < 1.5 * first
 
 
-def test_a_slow_decay_survives_3000_steps_of_a_bfloat16_model(tmp_path, monkeypatch):
+def test_a_slow_decay_survives_3000_steps_of_a_bfloat16_model(tmp_path):
     """One layer stands in for M1's layer 78, whose last head a bfloat16 decay would take to 3,000 and state to 256."""
 
     def constant_keys_and_values(tensors):
@@ -46,10 +48,10 @@ def test_a_slow_decay_survives_3000_steps_of_a_bfloat16_model(tmp_path, monkeypa
 
     slopes = decay_slopes(parse_config(tiny.M1), layer=78)[-8:]
     assert slopes[-1] == pytest.approx(4.9486e-5, rel=1e-4)
-    monkeypatch.setattr("minimax_jax.model.stack.decay_slopes", lambda *_: slopes)
     folder = tiny.write_checkpoint(tmp_path, "dense", edit=constant_keys_and_values, num_hidden_layers=1)
     llm = small_llm(folder, dtype="bfloat16", max_model_len=3000, max_num_seqs=1)
-    llm.logits([0] * 3000, chunk_size=1)
+    with planted(stack, {"decay_slopes": lambda *_: slopes}):
+        llm.logits([0] * 3000, chunk_size=1)
     np.testing.assert_allclose(np.asarray(llm._engine.runner.state.caches[0])[0, -1], 2788, atol=1)
 
 
@@ -66,7 +68,7 @@ def test_a_router_bias_that_bfloat16_would_flatten_still_chooses(tmp_path):
     assert relative_errors(small_llm(folder, dtype="bfloat16").logits(tokens), expected).max() < 0.03
 
 
-def test_a_bfloat16_model_keeps_its_head_narrow_its_router_wide_and_its_fp8_quantised(checkpoint):
+def test_a_bfloat16_model_keeps_its_head_narrow_its_router_wide_and_its_fp8_quantized(checkpoint):
     model = minimax_jax.load(checkpoint("m2-fp8"), tensor_parallel_size=1)
     dtypes = {name.removeprefix("layers.0."): weight.dtype for name, weight in named_weights(model).items()}
     assert dtypes["lm_head.weight"] == jnp.bfloat16

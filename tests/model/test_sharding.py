@@ -4,11 +4,11 @@ import pytest
 
 import minimax_jax
 from convert import convert_checkpoint, open_checkpoint
-from convert.huggingface import HuggingFaceWeights
-from convert.stored import OrbaxWeights
+from convert.hf.weights import HuggingFaceWeights
+from convert.orbax.reading import OrbaxWeights
 from minimax_jax import InputError
+from minimax_jax.model.sharding import make_mesh, ways
 from minimax_jax.model.weights import named_weights
-from minimax_jax.sharding import make_mesh, ways
 from tests import numpy_model, tiny
 from tests.support import exhaustive, small_llm
 

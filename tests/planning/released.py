@@ -1,9 +1,8 @@
 """Configs with the sizes of the released models."""
 
-from convert.dialects import parse_config
-from convert.tensors import expected_tensors
-from minimax_jax.engine.sizing import Limits
-from minimax_jax.loading import LoadOptions
+from convert.config.dialects import parse_config
+from convert.tensors.table import expected_tensors
+from minimax_jax.config.engine import Limits, LoadOptions
 from minimax_jax.planning.deployment import Deployment
 from tests import tiny
 

@@ -2,22 +2,24 @@
 
 import json
 import re
+import types
 
 import jax
 import jax.numpy as jnp
 import pytest
 
 from benchmarks.released_sizes import faults
-from minimax_jax.engine.buckets import Bucket
-from minimax_jax.engine.packing import pack
-from minimax_jax.engine.programs import Programs
+from minimax_jax.engine.worker.buckets import Bucket
+from minimax_jax.engine.worker.packing import pack
+from minimax_jax.engine.worker.programs import Programs
+from minimax_jax.model.sharding import make_mesh
 from minimax_jax.planning import hlo
 from minimax_jax.planning.compiling import compile_step
 from minimax_jax.planning.plan import make_plan
-from minimax_jax.sharding import make_mesh
 from pallas_kernels import dispatch
 from tests import h100, tiny
 from tests.planning.released import M1, M2, deploy, m3
+from tests.support import exhaustive
 
 
 @pytest.fixture
@@ -30,10 +32,16 @@ def _compiler(monkeypatch):
 @pytest.mark.usefixtures("_compiler")
 @pytest.mark.parametrize(
     ("config", "count", "quantize", "collectives"),
-    [(M1, 8, "fp8", 70 * 3 + 10 * 2), (M2, 4, None, 62 * 3), (m3(), 8, None, 60 * 2)],
-    ids=["M1", "M2", "M3"],
+    [
+        (M1 | {"num_hidden_layers": 8, "attn_type_list": M1["attn_type_list"][:8]}, 8, "fp8", 7 * 3 + 2),
+        # Six are the fewest layers whose cache fills the GPUs, as a whole model's does.
+        (M2 | {"num_hidden_layers": 6, "attn_type_list": [1] * 6}, 4, None, 6 * 3),
+        (m3(schedule=[0, 1, 1]), 8, None, 3 * 2),
+        *exhaustive((M1, 8, "fp8", 70 * 3 + 10 * 2), (M2, 4, None, 62 * 3), (m3(), 8, None, 60 * 2)),
+    ],
+    ids=["M1", "M2", "M3", "M1 at full depth", "M2 at full depth", "M3 at full depth"],
 )
-def test_a_decode_step_at_full_depth_is_as_planned(config, count, quantize, collectives, record_property):
+def test_a_decode_step_is_as_planned(config, count, quantize, collectives, record_property):
     deployment = deploy(config, count, quantize=quantize)
     step, layers = compile_step(deployment, "decode"), deployment.config.num_layers
     record_property("compiled", repr(step))
@@ -58,16 +66,19 @@ def test_an_rtx_4090_takes_the_xla_path(command, tmp_path):
 
 @pytest.mark.parametrize("name", ["hybrid", "m3-mxfp8"])
 def test_the_steps_lower_for_rocm_with_an_e4m3fnuz_cache(name, monkeypatch):
-    monkeypatch.setattr(jax.Device, "device_kind", "AMD Instinct MI300X")
-    # A mesh that an earlier test made remembers its kind of device.
-    monkeypatch.setattr(dispatch, "target_kind", lambda: "AMD Instinct MI300X")
+    monkeypatch.setattr(dispatch, "_target", lambda: types.SimpleNamespace(device_kind="AMD Instinct MI300X"))
+    jax.clear_caches()
     deployment = deploy(tiny.MODELS[name], 1, "mi300x", kv_cache_dtype="fp8", max_model_len=256)
     programs = Programs(deployment.describe(make_mesh(deployment.config, 1)), deployment.capacity)
     for bucket in (Bucket(32, 2, decode=False), Bucket(2, 2, decode=True)):
-        traced = programs.step.trace(programs.weights, programs.state, pack([], bucket, 2), decode=bucket.decode)
-        text = traced.lower(lowering_platforms=("rocm",)).as_text()
+        state, inputs = programs.state, pack([], bucket, 2)
+        traced = programs.forward.trace(programs.weights, state.caches, state.latest, inputs, decode=bucket.decode)
+        logits = jax.ShapeDtypeStruct((bucket.rows, deployment.config.vocab_size), "float32")
+        sampler = programs.sample.trace(*programs._for_sampler(state, logits, inputs))
+        text = "".join(each.lower(lowering_platforms=("rocm",)).as_text() for each in (traced, sampler))
         assert "f8E4M3FNUZ" in text
         assert not re.search("mosaic|callback", text)
+    jax.clear_caches()
 
 
 def copies_found():
@@ -81,7 +92,7 @@ def copies_found():
     functions = {
         "product": lambda held, x: (x @ held, None),
         "update": lambda held, x: (None, update(held, x)),
-        "widened": lambda held, x: (held.astype(jnp.float32), None),
+        "upcast": lambda held, x: (held.astype(jnp.float32), None),
         "transposed after an update": lambda held, x: (jax.lax.optimization_barrier(update(held, x)).T, None),
     }
     programs = {name: h100.build(jax.jit(f, donate_argnums=0), array, array) for name, f in functions.items()}
@@ -91,4 +102,4 @@ def copies_found():
 
 @pytest.mark.h100
 def test_copies_are_told_from_reads_and_updates():
-    assert h100.isolated(copies_found) == ["widened", "transposed after an update", "not donated"]
+    assert h100.isolated(copies_found) == ["upcast", "transposed after an update", "not donated"]

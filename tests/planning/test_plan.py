@@ -107,7 +107,7 @@ def test_a_context_that_does_not_fit_is_told_what_would():
         (tiny.MODELS["m2"], ["--gpu", "mi300x", "--compile"], "Only NVIDIA's GPUs"),
         (tiny.MODELS["m2"], ["--gpu", "a100", "--kernels", "pallas"], "kernels='pallas' cannot run"),
         (tiny.MODELS["m2"], ["--compile"], "needs"),
-        (tiny.MODELS["m2-fp8"], ["--quantize", "fp8"], "already quantised"),
+        (tiny.MODELS["m2-fp8"], ["--quantize", "fp8"], "already quantized"),
     ],
 )
 def test_mistakes_are_named(plan, monkeypatch, config, flags, message):

@@ -9,7 +9,7 @@ import time
 import numpy as np
 
 from minimax_jax import cli
-from minimax_jax.server.exchange import Exchange
+from minimax_jax.server.openai.handler import Handler
 from tests import tiny
 
 
@@ -28,13 +28,17 @@ class Script:
         del self._tokens[0]
         return False
 
+    @staticmethod
+    def look_ahead(batch):
+        return [None] * len(batch)
 
-def scripted(self, backend, body, requests, grammar, real=Exchange.__init__):
+
+def scripted(self, backend, body, requests, grammar, real=Handler.__init__):
     real(self, backend, body, requests, grammar)
     for sequence in self.sequences if body.user else ():
         sequence.constraint = Script(**json.loads(body.user))
 
 
 if __name__ == "__main__":
-    Exchange.__init__ = scripted
+    Handler.__init__ = scripted
     cli.main()

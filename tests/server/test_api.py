@@ -20,10 +20,8 @@ from tests import numpy_model
 from tests.chat.helpers import tool
 from tests.chat.test_parser import m2
 from tests.server.conftest import KEY, client_of, running
-from tests.server.test_grammar import ADD, JSON
+from tests.structured.test_grammar import ADD, JSON
 from tests.support import greedy, small_llm
-
-pytestmark = pytest.mark.xdist_group("server")
 
 HI = [{"role": "user", "content": "Hi"}]
 TOOLS = [tool("add", {"a": {"type": "integer"}, "s": {"type": "string"}})]

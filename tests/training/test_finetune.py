@@ -17,8 +17,6 @@ from tests.convert.helpers import assert_same_bits, read_all
 from tests.support import SMALL_FLAGS, run_python, small_llm
 from tests.training.helpers import QUICK, QUICK_FLAGS, exchange, merged, token_losses, write_adapter, write_lines
 
-pytestmark = pytest.mark.xdist_group("finetune")
-
 FACTS = {"Sky?": "Blue.", "Sun?": "Hot.", "Sea?": "Wet."}
 TEXTS = [f"Line {number} " * (1 + number % 3) for number in range(24)]
 
@@ -70,7 +68,7 @@ def test_the_command_teaches_an_fp8_model_and_other_commands_take_the_result(
     assert json.loads(command("plan", tuned, "--json")[1])["fits"]
 
     status, _, err = command("export", tuned, tmp_path / "hf")
-    assert "turns the quantised weights into bfloat16, so the model grows from" in err
+    assert "turns the quantized weights into bfloat16, so the model grows from" in err
     assert command("generate", tmp_path / "hf", "--prompt", "Sky?", "--temperature", 0, *SMALL_FLAGS)[1] == "Blue.\n"
 
 
@@ -111,7 +109,7 @@ def test_accumulated_batches_count_as_one_and_a_step_is_adamws(base, tmp_path):
 
 
 def test_the_load_balancing_loss_evens_out_the_routing(checkpoint, texts, tmp_path):
-    from minimax_jax.batch import Batch
+    from minimax_jax.model.batch import Batch
     from minimax_jax.training.objective import losses
 
     def imbalance(folder):

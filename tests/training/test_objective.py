@@ -9,10 +9,10 @@ from scipy.special import softmax
 
 import minimax_jax
 from convert import open_checkpoint
-from convert.saving import save_checkpoint
+from convert.orbax.writing import save_checkpoint
+from convert.tensors.weights import Overlay
 from convert.tuning import small_files
-from convert.weights import Overlay
-from minimax_jax.batch import Batch
+from minimax_jax.model.batch import Batch
 from minimax_jax.training.objective import losses
 from tests import numpy_model, tiny
 from tests.training.helpers import QUICK, merged, token_losses, write_adapter

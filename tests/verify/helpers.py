@@ -1,17 +1,15 @@
-from minimax_jax.engine.sizing import Limits
-from minimax_jax.loading import LoadOptions
+from minimax_jax.config.engine import Limits, LoadOptions
 from minimax_jax.verify.run import run_checks
-from minimax_jax.verify.subject import Settings
 
 
 def settings(kv_cache_dtype="auto", max_model_len=None, **options):
     limits = Limits(kv_cache_dtype=kv_cache_dtype, max_model_len=max_model_len, max_num_seqs=2)
-    return Settings(LoadOptions(**{"dtype": "bfloat16", "tensor_parallel_size": 1} | options), limits)
+    return LoadOptions(**{"dtype": "bfloat16", "tensor_parallel_size": 1} | options), limits
 
 
 def verify(folder, *, tokens=48, layers=None, against_transformers=False, **options):
     return run_checks(
-        folder, settings(**options), tokens=tokens, layers=layers, against_transformers=against_transformers
+        folder, *settings(**options), tokens=tokens, layers=layers, against_transformers=against_transformers
     )
 
 

@@ -11,7 +11,7 @@ from typer.testing import CliRunner
 
 from benchmarks.precision.costs import frozen_heads
 from convert.checkpoint import Checkpoint
-from convert.dialects import parse_config
+from convert.config.dialects import parse_config
 from minimax_jax import InputError
 from minimax_jax.cli import app
 from minimax_jax.tokenizer import Tokenizer

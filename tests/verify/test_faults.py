@@ -6,9 +6,10 @@ import pytest
 from jax import lax
 
 from benchmarks.precision import faults
-from minimax_jax.model import lightning, moe, norm, softmax, stack
-from minimax_jax.sharding import device_count, shard_index
-from minimax_jax.verify import round_trip
+from minimax_jax.model import stack
+from minimax_jax.model.layers import lightning, moe, norm, softmax
+from minimax_jax.model.sharding import device_count, shard_index
+from minimax_jax.verify.checks import round_trip
 from tests import tiny
 from tests.verify.helpers import findings, row, verify
 

@@ -11,11 +11,12 @@ from scipy.special import log_softmax
 from convert import convert_checkpoint
 from convert.checkpoint import Checkpoint
 from convert.restate import restate_llama
-from minimax_jax.cli.demo import SOURCE
+from minimax_jax.demo import SOURCE
+from minimax_jax.loading.prepare import PreparedModel, prepare
 from minimax_jax.verify import trace
 from minimax_jax.verify.metrics import Errors
-from minimax_jax.verify.subject import Subject
 from minimax_jax.verify.trace import Feeder, run_whole
+from minimax_jax.verify.variants import in_float32, load_alone
 from tests import tiny
 from tests.shared import shared
 from tests.support import exhaustive, relative_errors, run_python, small_llm
@@ -30,10 +31,10 @@ SAMPLES = [
 
 
 def test_its_figures_are_those_of_the_engine(m2):
-    tokens, asked = np.random.RandomState(0).randint(0, 256, 150).astype(np.int32), settings(max_model_len=150)
-    subject, positions = Subject(m2, asked), np.arange(3, 150, 7)
-    feeder = Feeder(*subject.load(asked), tokens, positions)
-    exact = run_whole(subject.load(asked.in_float32())[0], tokens, positions)
+    tokens, positions = np.random.RandomState(0).randint(0, 256, 150).astype(np.int32), np.arange(3, 150, 7)
+    asked = prepare(m2, *settings(max_model_len=150))
+    feeder = Feeder(*load_alone(asked), tokens, positions)
+    exact = run_whole(in_float32(asked, asked.limits).load(), tokens, positions)
     decoded, prefilled = (feeder.run(decode=decode)[0] for decode in (True, False))
 
     engine = small_llm(m2, dtype="bfloat16", max_num_seqs=1).logits(tokens, chunk_size=1)[positions]
@@ -66,14 +67,14 @@ def test_the_first_layers_are_read_alone_and_keep_the_slopes_of_the_full_depth(t
 
 @pytest.mark.slow
 def test_one_model_is_held_at_a_time(m2):
-    held, load = [], Subject.load
+    held, load = [], PreparedModel.load
 
-    def counted(subject, asked):
-        model, capacity = load(subject, asked)
+    def counted(prepared):
+        model = load(prepared)
         held.append(sum(array.shape == model.embed_tokens.weight.shape for array in jax.live_arrays()))
-        return model, capacity
+        return model
 
-    with mock.patch.object(Subject, "load", counted):
+    with mock.patch.object(PreparedModel, "load", counted):
         report = verify(m2, tensor_parallel_size=2, kv_cache_dtype="fp8")
     assert len(held) == 3
     assert max(held) == held[0]
@@ -158,7 +159,6 @@ def demo_model(tmp_path_factory):
 
 
 @pytest.mark.hub
-@pytest.mark.xdist_group("verify-demo")
 @pytest.mark.parametrize("kv_cache_dtype", ["fp8_e4m3fn", *exhaustive("auto")])
 def test_the_demo_model_passes(demo_model, kv_cache_dtype, record_property):
     flags = "--dtype", "bfloat16", "--kv-cache-dtype", kv_cache_dtype, "--tokens", 256, "--json"

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from benchmarks.precision import faults
-from minimax_jax.cli.demo import SMALL_HYBRID
+from minimax_jax.demo import SMALL_HYBRID
 from tests.support import relative_errors
 
 pytestmark = pytest.mark.live

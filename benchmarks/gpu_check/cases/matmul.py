@@ -1,4 +1,4 @@
-"""The experts of each generation under balanced routing, and quantised dense projections."""
+"""The experts of each generation under balanced routing, and quantized dense projections."""
 
 import functools
 from collections.abc import Callable
@@ -9,8 +9,8 @@ import jax.numpy as jnp
 import numpy as np
 
 from benchmarks.gpu_check.case import Case
-from pallas_kernels.matmul import SwiGLU, linear, routed_mlp
-from pallas_kernels.matmul.random_weights import random_experts, random_matrix
+from pallas_kernels.matmul import MLPWeights, SwiGLU, linear, routed_mlp
+from pallas_kernels.matmul.random_weights import random_matrix, random_stack
 
 
 class _Layer(NamedTuple):
@@ -30,8 +30,8 @@ _TINY = _Layer("tiny", 128, 128, 4, 1, _CLAMPED)
 
 _FP8 = "FP8 blocks"
 _WEIGHT_BYTES = {"bfloat16": 2, "float16": 2, _FP8: 1 + 4 / 128**2, "MXFP8": 1 + 1 / 32, "NVFP4": 1 / 2 + 1 / 16}
-# The two versions' sums differ in their last bits, so a few neurons round to the other of two FP8 neighbours.
-_FP8_NEURONS_TOLERANCE = 0.02
+# The two versions' sums differ in their last bits, so a few activations round to the other of two FP8 neighbours.
+_FP8_ACTIVATIONS_TOLERANCE = 0.02
 
 
 def tiny() -> list[Case]:
@@ -80,11 +80,13 @@ def _moe(
     here = choices[choices < count]
 
     def arguments() -> tuple[Any, ...]:
-        for_x, for_shares, for_weights = jax.random.split(jax.random.key(0), 3)
+        for_x, for_routing, for_weights = jax.random.split(jax.random.key(0), 3)
         x = jax.random.normal(for_x, (tokens, layer.hidden), jnp.float16 if weights == "float16" else jnp.bfloat16)
-        shares = jax.nn.softmax(jax.random.normal(for_shares, choices.shape))
-        stacks = random_experts(for_weights, weights, count, layer.hidden, layer.width)
-        return x, jnp.asarray(choices, jnp.int32), shares, stacks
+        routing_weights = jax.nn.softmax(jax.random.normal(for_routing, choices.shape))
+        inwards, keys = (layer.width, layer.hidden), jax.random.split(for_weights, 3)
+        shapes = inwards, inwards, inwards[::-1]
+        stacks = MLPWeights(*(random_stack(keys[i], count, weights, *shape) for i, shape in enumerate(shapes)))
+        return x, jnp.asarray(choices, jnp.int32), routing_weights, stacks
 
     notes = [weights, *["FP8 activations"] * fp8_activations, *[f"1 of {devices} devices"] * (devices > 1)]
     peer = "torch.grouped_mm" if weights == "bfloat16" else "torch.grouped_mm, weights in bfloat16"
@@ -98,7 +100,7 @@ def _moe(
         bytes=int(len(np.unique(here)) * matrices * _WEIGHT_BYTES[weights]) + tokens * layer.hidden * (2 + 4),
         flops=2 * len(here) * matrices,
         fp8=fp8_activations,
-        tolerance=_FP8_NEURONS_TOLERANCE if fp8_activations else Case.tolerance,
+        tolerance=_FP8_ACTIVATIONS_TOLERANCE if fp8_activations else Case.tolerance,
         peers={peer: functools.partial(_torch, layer.activation)}
         if devices == 1 and weights in ("bfloat16", _FP8)
         else {},
@@ -127,12 +129,12 @@ def _name(what: str, tokens: int, notes: str) -> str:
     return f"matmul {'decode' if tokens <= 64 else 'prefill'}: {what}, {tokens:,} token{'s' * (tokens > 1)}, {notes}"
 
 
-def _torch(activation: SwiGLU, x: Any, experts: Any, shares: Any, weights: Any) -> Callable[[], object]:
-    """The whole layer, from sorting the choices to summing by the shares. FP8 weights are widened beforehand."""
+def _torch(activation: SwiGLU, x: Any, experts: Any, routing_weights: Any, weights: Any) -> Callable[[], object]:
+    """The whole layer, from sorting the choices to the weighted sum. FP8 weights are dequantized beforehand."""
     import torch
     from torch.nn.functional import grouped_mm
 
-    def widened(stack: Any) -> Any:
+    def dequantized(stack: Any) -> Any:
         if torch.is_tensor(stack):
             return stack
         scales = (each.repeat_interleave(128, 0).repeat_interleave(128, 1) for each in stack.scales)
@@ -140,7 +142,7 @@ def _torch(activation: SwiGLU, x: Any, experts: Any, shares: Any, weights: Any) 
             [(values.float() * each).to(x.dtype) for values, each in zip(stack.values, scales, strict=True)]
         )
 
-    gate, up, down = (widened(stack).mT for stack in weights)
+    gate, up, down = (dequantized(stack).mT for stack in weights)
     numbers = torch.arange(len(gate), device=x.device, dtype=experts.dtype)
 
     def run() -> object:
@@ -149,11 +151,11 @@ def _torch(activation: SwiGLU, x: Any, experts: Any, shares: Any, weights: Any) 
         rows = x[order // experts.shape[1]]
         gates, ups = grouped_mm(rows, gate, offs=ends), grouped_mm(rows, up, offs=ends)
         if activation.limit is None:
-            neurons = torch.nn.functional.silu(gates) * ups
+            activations = torch.nn.functional.silu(gates) * ups
         else:
             gates, ups = gates.clamp(max=activation.limit), ups.clamp(-activation.limit, activation.limit)
-            neurons = (ups + activation.offset) * gates * torch.sigmoid(activation.alpha * gates)
-        outputs = grouped_mm(neurons, down, offs=ends)[order.argsort()].unflatten(0, experts.shape)
-        return torch.bmm(shares.to(x.dtype)[:, None], outputs)[:, 0]
+            activations = (ups + activation.offset) * gates * torch.sigmoid(activation.alpha * gates)
+        outputs = grouped_mm(activations, down, offs=ends)[order.argsort()].unflatten(0, experts.shape)
+        return torch.bmm(routing_weights.to(x.dtype)[:, None], outputs)[:, 0]
 
     return run

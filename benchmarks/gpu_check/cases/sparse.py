@@ -10,13 +10,14 @@ from jax.typing import DTypeLike
 
 from benchmarks.gpu_check.case import Case
 from benchmarks.gpu_check.cases import attention
-from convert.config import ModelConfig, Residual, SparseConfig
-from convert.tensors import expected_tensors
-from minimax_jax.batch import Batch
-from minimax_jax.model.softmax import SparseAttention
+from convert.config.model import ModelConfig, Residual, SparseConfig
+from convert.tensors.table import expected_tensors
+from minimax_jax.model.batch import Batch
+from minimax_jax.model.layers.softmax import SparseAttention
+from minimax_jax.model.sharding import MESH_AXES
 from minimax_jax.model.weights import Blueprint
-from minimax_jax.sharding import MESH_AXES
 from pallas_kernels.attention import PAGE_SIZE, KVPages
+from pallas_kernels.attention.packing import Packing
 from pallas_kernels.dispatch import Kernels
 from pallas_kernels.sparse import select_blocks, sparse_attention
 
@@ -145,7 +146,7 @@ def _layer(step: _Step, **targets: Any) -> Case:
         ]
         cache = cache._replace(index_keys=jax.random.normal(index_key, (table.size, 1, PAGE_SIZE, _DIM), _BF16))
         tokens, slots = jnp.zeros(step.tokens, jnp.int32), jnp.zeros(step.rows, jnp.int32)
-        batch = Batch.build(tokens, *step.spans(), table, slots, decode=step.length == 1)
+        batch = Batch.build(tokens, Packing(table, *step.spans()), slots, decode=step.length == 1)
         return weights, jax.random.normal(h_key, (step.tokens, _HIDDEN), _BF16), batch, cache
 
     def function(weights: list[jax.Array], *inputs: Any, kernels: Kernels) -> tuple[jax.Array, KVPages]:

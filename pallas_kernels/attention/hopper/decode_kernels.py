@@ -1,15 +1,14 @@
 """Decoding, split along the context.
 
-The live pages of every pair of a row and a KV head form a `Line`, and each block of `attention_splits` owns a stretch
-of it. For each pair that its stretch meets it runs `attend_pages`, whose file gives the tiling, and writes a partial
-result. `merge_splits` then joins each pair's slots.
+`StreamK` gives each block of `attention_splits` a stretch of the live pages of all pairs of a row and a KV head. For
+each pair that its stretch meets, a block runs `attend_pages`, whose file gives the tiling, and writes a partial result.
+`merge_splits` then joins each pair's slots.
 """
 
 import jax
 import jax.numpy as jnp
 from jax import lax
 from jax.experimental import pallas as pl
-from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxtyping import Array, Float, Float32, Int32
 
 from pallas_kernels import dispatch
@@ -17,9 +16,9 @@ from pallas_kernels.attention.hopper.merge_kernel import merge_splits
 from pallas_kernels.attention.hopper.page_loop import Scalar, Scratch, attend_pages, in_groups, store_transposed
 from pallas_kernels.attention.pages import PAGE_SIZE, KVPages
 from pallas_kernels.attention.tiles import HEAD_DIM, TILES
+from pallas_kernels.common.mosaic import Interpret, Ref, kernel, store_small
+from pallas_kernels.common.stream_k import StreamK
 from pallas_kernels.dispatch import launcher
-from pallas_kernels.line import Line
-from pallas_kernels.mosaic import Ref, store_small
 
 
 @launcher
@@ -29,26 +28,21 @@ def paged_decode(
     page_table: Int32[Array, "rows pages"],
     ends: Int32[Array, " rows"],
     *,
-    interpret: plgpu.InterpretGPUParams | None,
+    interpret: Interpret,
 ) -> Float32[Array, "rows heads dim"]:
     groups = in_groups(q, cache.keys.shape[1])
     rows, kv_heads, group, _ = groups.shape
     # As many blocks as are resident at once, unless even a full table would leave some idle.
     resident = dispatch.multiprocessors() * TILES.decode_blocks(cache.dtype.itemsize)
     blocks = min(resident, pl.cdiv(page_table.size * kv_heads, TILES.decode_pages))
-    line = Line.build(jnp.repeat(-(-ends // PAGE_SIZE), kv_heads), blocks, TILES.decode_pages)
+    schedule = StreamK.build(jnp.repeat(-(-ends // PAGE_SIZE), kv_heads), blocks, TILES.decode_pages)
     slots = (blocks + rows * kv_heads, group)
 
-    partial, log_totals = plgpu.kernel(
-        _attention_splits,
-        out_type=[jax.ShapeDtypeStruct(shape, jnp.float32) for shape in ((*slots, HEAD_DIM), slots)],
-        scratch_types=[Scratch.build(group, q.dtype, cache, TILES.decode_stages)],
-        grid=(blocks,),
-        grid_names=("block",),
-        compiler_params=plgpu.CompilerParams(approx_math=True),
-        interpret=interpret,
-    )(groups, cache._replace(index_keys=None), page_table, ends, line)
-    return merge_splits(partial, log_totals, *line.slots(), q.shape[1] // kv_heads, interpret).reshape(q.shape)
+    out = [jax.ShapeDtypeStruct(shape, jnp.float32) for shape in ((*slots, HEAD_DIM), slots)]
+    scratch = Scratch.build(group, q.dtype, cache, TILES.decode_stages)
+    attend = kernel(_attention_splits, interpret, {"block": blocks}, out, scratch)
+    partial, log_totals = attend(groups, cache._replace(index_keys=None), page_table, ends, schedule)
+    return merge_splits(partial, log_totals, *schedule.slots(), q.shape[1] // kv_heads, interpret).reshape(q.shape)
 
 
 def _attention_splits(
@@ -56,7 +50,7 @@ def _attention_splits(
     cache: KVPages,
     page_table: Int32[Ref, "rows pages"],
     ends: Int32[Ref, " rows"],
-    line: Line,
+    schedule: StreamK,
     partial: Float32[Ref, "slots group dim"],
     log_totals: Float32[Ref, "slots group"],
     scratch: Scratch,
@@ -74,4 +68,4 @@ def _attention_splits(
         store_transposed(partial.at[block + pair], out)
         store_small(log_totals.at[block + pair], log_total)
 
-    line.walk(block, attend)
+    schedule.walk(block, attend)

@@ -11,12 +11,11 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 from jax.experimental import pallas as pl
-from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxtyping import Array, Float32, Int32
 
 from pallas_kernels.attention.softmax import MASKED
 from pallas_kernels.attention.tiles import HEAD_DIM, TILES
-from pallas_kernels.mosaic import Ref
+from pallas_kernels.common.mosaic import Interpret, Ref, kernel
 
 
 def merge_splits(
@@ -25,24 +24,16 @@ def merge_splits(
     first: Int32[Array, " pairs"],
     counts: Int32[Array, " pairs"],
     members: int,
-    interpret: plgpu.InterpretGPUParams | None,
+    interpret: Interpret,
 ) -> Float32[Array, "pairs members dim"]:
     """Weigh the results of `attend_pages` by their denominators, for the first `members` queries of each group.
 
     Pair p has `counts[p]` slots from `first[p]` on, and gets zeros if it has none. No other slot is read.
     """
-
-    def attention_merge(*refs: Ref) -> None:
-        _merge(min(pl.cdiv(len(partial), len(first)), TILES.merge_splits), *refs)
-
-    return plgpu.kernel(
-        attention_merge,
-        out_type=jax.ShapeDtypeStruct((len(first), members, HEAD_DIM), jnp.float32),
-        grid=(len(first) * members,),
-        grid_names=("head",),
-        compiler_params=plgpu.CompilerParams(approx_math=True),
-        interpret=interpret,
-    )(partial, log_totals, first, counts)
+    body = functools.partial(_merge, min(pl.cdiv(len(partial), len(first)), TILES.merge_splits))
+    out = jax.ShapeDtypeStruct((len(first), members, HEAD_DIM), jnp.float32)
+    merge = kernel(body, interpret, {"head": len(first) * members}, out, kernel_name="attention_merge")
+    return merge(partial, log_totals, first, counts)
 
 
 def _merge(

@@ -10,7 +10,7 @@ from jaxtyping import Array, Float, Float32, Int32
 
 from pallas_kernels.attention.pages import PAGE_SIZE
 from pallas_kernels.attention.tiles import HEAD_DIM
-from pallas_kernels.mosaic import WGMMA, Ref, iota
+from pallas_kernels.common.mosaic import WGMMA, Ref, iota
 
 Scalar = Int32[Array, ""]
 
@@ -30,7 +30,7 @@ def fetch(stored: Ref, scales: Ref | None, index: tuple[Array, Array], tile: Ref
         plgpu.copy_gmem_to_smem(scales.at[index], tile_scales, done)
 
 
-def widen(narrow: Float[Ref, "keys dim"], scales: Float32[Ref, " keys"], wide: Float[Ref, "keys dim"]) -> None:
+def dequantize(narrow: Float[Ref, "keys dim"], scales: Float32[Ref, " keys"], wide: Float[Ref, "keys dim"]) -> None:
     """Turn FP8 rows and their scales into 16-bit numbers."""
 
     @pl.loop(0, PAGE_SIZE // _PIECE)

@@ -4,7 +4,7 @@ A group is too small for wgmma's 64 rows, so everything is transposed: a page's 
 padded to 8 or 16, are the columns.
 
 Shared memory: the queries, `stages` pages of keys and of values, and one page's weights. With an FP8 cache also their
-scales, and one page of widened values; the keys are widened in registers.
+scales, and one page of dequantized values; the keys are dequantized in registers.
 Registers: the output [dim, group], and a page's scores and running sums [keys, group], all float32.
 
 Why it is safe: every product is awaited before the next statement, and Mosaic synchronises the warpgroup before each
@@ -24,11 +24,11 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from jax.typing import DTypeLike
 from jaxtyping import Array, Float, Float32
 
-from pallas_kernels.attention.hopper.page import HALVES, PAGE, TO_EXPONENT, Scalar, clear_tail, fetch, widen
-from pallas_kernels.attention.pages import PAGE_SIZE, KVPages
+from pallas_kernels.attention.hopper.page import HALVES, PAGE, TO_EXPONENT, Scalar, clear_tail, dequantize, fetch
+from pallas_kernels.attention.pages import PAGE_SIZE, KVPages, Queries
 from pallas_kernels.attention.softmax import MASKED
 from pallas_kernels.attention.tiles import HEAD_DIM
-from pallas_kernels.mosaic import WGMMA, Ref, iota, product, product_from_registers, zeros
+from pallas_kernels.common.mosaic import WGMMA, Ref, iota, product, product_from_registers, zeros
 
 Locate = Callable[[Scalar], tuple[Scalar, Scalar]]
 """From a place in the list to its page, and to how many of that page's first positions are visible."""
@@ -60,7 +60,7 @@ class Scratch(NamedTuple):
         return cls(q, pages, pages, weights, scales, scales, wide, plgpu.Barrier(), loaded, loaded)
 
 
-def in_groups(q: Float[Array, "tokens heads dim"], kv_heads: int) -> Float[Array, "tokens kv_heads group dim"]:
+def in_groups(q: Queries, kv_heads: int) -> Float[Array, "tokens kv_heads group dim"]:
     """The queries by KV head, each group padded with zeros to a multiple of 8."""
     q = q.reshape(len(q), kv_heads, -1, HEAD_DIM)
     return jnp.pad(q, ((0, 0), (0, 0), (0, -q.shape[2] % 8), (0, 0)))
@@ -141,7 +141,7 @@ def _weighted_values(
     plgpu.barrier_wait(scratch.values_loaded.at[stage])
     values = scratch.values.at[stage]
     if scratch.value_scales is not None:
-        widen(values, scratch.value_scales.at[stage], scratch.wide_values)
+        dequantize(values, scratch.value_scales.at[stage], scratch.wide_values)
         values = scratch.wide_values
     clear_tail(values, live)
     plgpu.commit_smem()

@@ -1,7 +1,7 @@
 """How a prefill block's loading warpgroup hands pages to the two that multiply.
 
 Keys and values each pass through a ring of 16-bit tiles. Step n of the block uses tile `n % stages` of both.
-A 16-bit page is copied straight into its tile. An FP8 page lands in a tile of its own, and the loader widens it.
+A 16-bit page is copied straight into its tile. An FP8 page lands in a tile of its own, and the loader dequantizes it.
 
 Why it is safe: the loader writes a tile only after `free`, where both readers arrive once their product has been
 awaited. Readers wait for `ready`, which the copy completes, or the loader after `commit_smem`. So a tile's two barriers
@@ -18,9 +18,9 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jax.typing import DTypeLike
 
-from pallas_kernels.attention.hopper.page import PAGE, Scalar, clear_tail, fetch, widen
+from pallas_kernels.attention.hopper.page import PAGE, Scalar, clear_tail, dequantize, fetch
 from pallas_kernels.attention.pages import PAGE_SIZE, KVPages
-from pallas_kernels.mosaic import Ref
+from pallas_kernels.common.mosaic import Ref
 
 READERS = 2
 
@@ -111,7 +111,7 @@ def load_pages(
         for ring in rings:
             plgpu.barrier_wait(ring.landed)
             plgpu.barrier_wait(ring.free.at[stage])
-            widen(ring.narrow, ring.scales, ring.tiles.at[stage])
+            dequantize(ring.narrow, ring.scales, ring.tiles.at[stage])
             if ring is values:
                 clear_tail(ring.tiles.at[stage], live)
             pass_on(ring, stage)

@@ -29,19 +29,17 @@ from jaxtyping import Array, Float, Float32, Int32
 from pallas_kernels.attention.hopper.page import Scalar
 from pallas_kernels.attention.hopper.page_ring import READERS, Ring, load_pages
 from pallas_kernels.attention.hopper.query_tile import ROWS, Turns, attend_tile
-from pallas_kernels.attention.pages import PAGE_SIZE, KVPages
+from pallas_kernels.attention.packing import Packing
+from pallas_kernels.attention.pages import PAGE_SIZE, KVPages, Queries
 from pallas_kernels.attention.tiles import HEAD_DIM, TILES
+from pallas_kernels.common.mosaic import WGMMA, Interpret, Ref, iota, kernel, zeros
 from pallas_kernels.dispatch import launcher
-from pallas_kernels.mosaic import WGMMA, Ref, iota, zeros
 
 _TOKENS = READERS * ROWS
 
 
 class Tables(NamedTuple):
-    pages: Int32[Array, "rows pages"]
-    starts: Int32[Array, " rows"]
-    lengths: Int32[Array, " rows"]
-    context: Int32[Array, " rows"]
+    packing: Packing
     first_row: Int32[Array, " tiles"]
     """With `stop_row`, a range that holds every sequence with a token in the tile."""
     stop_row: Int32[Array, " tiles"]
@@ -59,16 +57,9 @@ class Piece(NamedTuple):
 
 @launcher
 def paged_prefill(
-    q: Float[Array, "tokens heads dim"],
-    cache: KVPages,
-    page_table: Int32[Array, "rows pages"],
-    starts: Int32[Array, " rows"],
-    lengths: Int32[Array, " rows"],
-    context: Int32[Array, " rows"],
-    *,
-    interpret: plgpu.InterpretGPUParams | None,
+    q: Queries, cache: KVPages, packing: Packing, *, interpret: Interpret
 ) -> Float32[Array, "tokens heads dim"]:
-    tokens, heads, _ = q.shape
+    (tokens, heads, _), (starts, lengths, _) = q.shape, packing.spans
     padded = jnp.pad(q.reshape(tokens, -1), ((0, -tokens % _TOKENS), (0, 0)))
     edges, rows = jnp.arange(0, len(padded), _TOKENS)[:, None], jnp.arange(len(starts), dtype=jnp.int32)
     meets = jnp.maximum(starts, edges) < jnp.minimum(starts + lengths, edges + _TOKENS)
@@ -76,17 +67,10 @@ def paged_prefill(
 
     ring = Ring.build(q.dtype, cache, TILES.prefill_ring(cache.dtype.itemsize))
     q_tiles, barrier_each = plgpu.SMEM((READERS, ROWS, HEAD_DIM), q.dtype), plgpu.Barrier(num_barriers=READERS)
-    out = plgpu.kernel(
-        _attention_prefill,
-        out_type=jax.ShapeDtypeStruct(padded.shape, jnp.float32),
-        scratch_types=[q_tiles, barrier_each, barrier_each, ring, ring],
-        grid=(len(edges) * heads,),
-        grid_names=("block",),
-        num_threads=READERS + 1,
-        thread_name="warpgroup",
-        compiler_params=plgpu.CompilerParams(approx_math=True),
-        interpret=interpret,
-    )(padded, cache._replace(index_keys=None), Tables(page_table, starts, lengths, context, first_row, stop_row))
+    grid, scratch = {"block": len(edges) * heads}, (q_tiles, barrier_each, barrier_each, ring, ring)
+    shape, threads = jax.ShapeDtypeStruct(padded.shape, jnp.float32), READERS + 1
+    attend = kernel(_attention_prefill, interpret, grid, shape, *scratch, num_threads=threads, thread_name="warpgroup")
+    out = attend(padded, cache._replace(index_keys=None), Tables(packing, first_row, stop_row))
     return out[:tokens].reshape(q.shape)
 
 
@@ -103,7 +87,7 @@ def _attention_prefill(
     block, warpgroup, heads = lax.axis_index("block"), lax.axis_index("warpgroup"), q.shape[1] // HEAD_DIM
     # Late tokens see the most pages, so they go first. Heads that share pages run together, and meet them in L2.
     tile, head = q.shape[0] // _TOKENS - 1 - lax.div(block, heads), lax.rem(block, heads)
-    # The three warpgroups start with 168 registers a thread, and may trade them. Widening takes the loader more.
+    # The three warpgroups start with 168 registers a thread, and may trade them. Dequantizing takes the loader more.
     reader_registers, loader_registers = (224, 56) if cache.key_scales is None else (216, 72)
 
     @pl.when(warpgroup == READERS)
@@ -113,7 +97,7 @@ def _attention_prefill(
 
         def load(piece: Piece, step: Scalar) -> None:
             end = piece.stop + piece.shift
-            load_pages(cache, kv_head, lambda place: tables.pages[piece.row, place], end, step, *rings)
+            load_pages(cache, kv_head, lambda place: tables.packing.page_table[piece.row, place], end, step, *rings)
 
         _each_piece(tables, tile, load)
         for ring in rings:
@@ -147,9 +131,9 @@ def _each_piece(tables: Tables, tile: Scalar, function: Callable[[Piece, Scalar]
     """Call `function(piece, steps before it)` for the tile's pieces, and count the steps, which are pages."""
 
     def visit(row: Scalar, step: Scalar) -> Scalar:
-        start = tables.starts[row]
-        stop = jnp.minimum(start + tables.lengths[row], (tile + 1) * _TOKENS)
-        piece = Piece(row, jnp.maximum(start, tile * _TOKENS), stop, tables.context[row] - start)
+        start = tables.packing.starts[row]
+        stop = jnp.minimum(start + tables.packing.lengths[row], (tile + 1) * _TOKENS)
+        piece = Piece(row, jnp.maximum(start, tile * _TOKENS), stop, tables.packing.context[row] - start)
         pl.when(piece.start < stop)(functools.partial(function, piece, step))
         return step + jnp.where(piece.start < stop, pl.cdiv(stop + piece.shift, PAGE_SIZE), 0)
 

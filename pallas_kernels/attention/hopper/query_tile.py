@@ -13,7 +13,7 @@ from pallas_kernels.attention.hopper.page_ring import Ring
 from pallas_kernels.attention.pages import PAGE_SIZE
 from pallas_kernels.attention.softmax import MASKED
 from pallas_kernels.attention.tiles import HEAD_DIM
-from pallas_kernels.mosaic import WGMMA, Ref, iota, product, product_from_registers, zeros
+from pallas_kernels.common.mosaic import WGMMA, Ref, iota, product, product_from_registers, zeros
 
 ROWS = 64
 

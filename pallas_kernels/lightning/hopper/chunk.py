@@ -15,8 +15,8 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxtyping import Array, Bool, Float, Float32, Int32
 
+from pallas_kernels.common.mosaic import WGMMA, Ref, iota, product, product_from_registers
 from pallas_kernels.lightning.tiles import TILES
-from pallas_kernels.mosaic import WGMMA, Ref, iota, product, product_from_registers
 
 Scale: TypeAlias = Float32[Array, "*shape"] | None
 

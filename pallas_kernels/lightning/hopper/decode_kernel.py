@@ -19,34 +19,33 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxtyping import Array, Float, Float32, Int32
 
+from pallas_kernels.common.mosaic import WGMMA, Interpret, Ref, kernel, zeros
 from pallas_kernels.dispatch import launcher
+from pallas_kernels.lightning.segments import Pool, Rows, Slopes, Tokens
 from pallas_kernels.lightning.tiles import TILES
-from pallas_kernels.mosaic import WGMMA, Ref, zeros
 
 
 @launcher
 def decode(
-    q: Float[Array, "B H D"],
-    k: Float[Array, "B H D"],
-    v: Float[Array, "B H D"],
-    slopes: Float32[Array, " H"],
-    pool: Float32[Array, "R H D D"],
-    initial_index: Int32[Array, " B"],
-    final_index: Int32[Array, " B"],
+    q: Tokens,
+    k: Tokens,
+    v: Tokens,
+    slopes: Slopes,
+    pool: Pool,
+    initial_index: Rows,
+    final_index: Rows,
     *,
-    interpret: plgpu.InterpretGPUParams | None,
-) -> tuple[Float32[Array, "B H D"], Float32[Array, "R H D D"]]:
+    interpret: Interpret,
+) -> tuple[Float32[Array, "T H D"], Pool]:
     """One step of the recurrence for each row. An index outside the pool means no row."""
     rows, heads, dim = q.shape
     pool_ref = jax.new_ref(pool)
-    out = plgpu.kernel(
-        _lightning_decode,
-        out_type=jax.ShapeDtypeStruct(q.shape, jnp.float32),
-        scratch_types=[plgpu.SMEM((dim, TILES.decode_columns), jnp.float32), plgpu.Barrier()],
-        grid=(rows, heads, dim // TILES.decode_columns),
-        grid_names=("row", "head", "part"),
-        interpret=interpret,
-    )(q, k, v, slopes, initial_index, final_index, pool_ref)
+    grid = {"row": rows, "head": heads, "part": dim // TILES.decode_columns}
+    shape = jax.ShapeDtypeStruct(q.shape, jnp.float32)
+    scratch = plgpu.SMEM((dim, TILES.decode_columns), jnp.float32), plgpu.Barrier()
+    # A decay compounds from step to step, so this kernel alone takes no fast approximations.
+    step = kernel(_lightning_decode, interpret, grid, shape, *scratch, compiler_params=None)
+    out = step(q, k, v, slopes, initial_index, final_index, pool_ref)
     return out, jax.freeze(pool_ref)
 
 

@@ -23,26 +23,19 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxtyping import Array, Bool, Float, Float32, Int32
 
+from pallas_kernels.common.mosaic import WGMMA, Interpret, Ref, kernel, zeros
 from pallas_kernels.dispatch import launcher
 from pallas_kernels.lightning.hopper import chunk
-from pallas_kernels.lightning.segments import Segments, Sequences, join, split
+from pallas_kernels.lightning.segments import Pool, Segments, Sequences, Slopes, Tokens, join, split
 from pallas_kernels.lightning.tiles import TILES
-from pallas_kernels.mosaic import WGMMA, Ref, zeros
 
 _STATE = (TILES.head_dim, TILES.columns)
 
 
 @launcher
 def prefill(
-    q: Float[Array, "T H D"],
-    k: Float[Array, "T H D"],
-    v: Float[Array, "T H D"],
-    slopes: Float32[Array, " H"],
-    pool: Float32[Array, "R H D D"],
-    sequences: Sequences,
-    *,
-    interpret: plgpu.InterpretGPUParams | None,
-) -> tuple[Float32[Array, "T H D"], Float32[Array, "R H D D"]]:
+    q: Tokens, k: Tokens, v: Tokens, slopes: Slopes, pool: Pool, sequences: Sequences, *, interpret: Interpret
+) -> tuple[Float32[Array, "T H D"], Pool]:
     """The recurrence over packed sequences."""
     tokens, heads, dim = q.shape
     q, k, v = (jnp.pad(x.reshape(tokens, heads * dim), ((0, -tokens % TILES.chunk), (0, 0))) for x in (q, k, v))
@@ -66,21 +59,8 @@ def prefill(
     return jax.freeze(out_ref)[:tokens].reshape(tokens, heads, dim), jax.freeze(pool_ref)
 
 
-def _launch(
-    interpret: plgpu.InterpretGPUParams | None,
-    body: Callable[..., None],
-    out_shape: tuple[int, ...] | None,
-    **grid: int,
-) -> Callable[..., Any]:
-    return plgpu.kernel(
-        body,
-        out_type=jax.ShapeDtypeStruct(out_shape, jnp.float32) if out_shape else (),
-        grid=tuple(grid.values()),
-        grid_names=tuple(grid),
-        # The fast exp is good to 2**-22, far finer than the 16-bit operands that it scales.
-        compiler_params=plgpu.CompilerParams(approx_math=True),
-        interpret=interpret,
-    )
+def _launch(interpret: Interpret, body: Callable[..., None], shape: tuple[int, ...] | None, **grid: int) -> Any:
+    return kernel(body, interpret, grid, jax.ShapeDtypeStruct(shape, jnp.float32) if shape else ())
 
 
 def _chunks_with_gaps(sequences: Sequences, chunks: int) -> Bool[Array, " chunks"]:

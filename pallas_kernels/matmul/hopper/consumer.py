@@ -10,13 +10,13 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxtyping import Array, Float
 
+from pallas_kernels.common.mosaic import WGMMA, Ref, product, zeros
 from pallas_kernels.matmul.dense import SwiGLU
+from pallas_kernels.matmul.hopper.dequantize import dequantize, load_scales
 from pallas_kernels.matmul.hopper.outlet import Outlet, Product, store_transposed
 from pallas_kernels.matmul.hopper.ring import Index, Item, Operands, Ring, first_row, for_each_item
-from pallas_kernels.matmul.hopper.widening import load_scales, widen
 from pallas_kernels.matmul.quantized import QuantizedWeight
 from pallas_kernels.matmul.tiles import CHUNK, CONSUMERS, SLAB, Tiling
-from pallas_kernels.mosaic import WGMMA, Ref, product, zeros
 
 
 @dataclasses.dataclass(frozen=True)
@@ -35,13 +35,13 @@ class Consumer:
 
         for_each_item(self.operands, self.tiling, visit)
 
-    def write_neurons(self, activation: SwiGLU, outlet: Outlet, out: Ref, out_scales: Ref | None = None) -> None:
+    def write_activations(self, activation: SwiGLU, outlet: Outlet, out: Ref, out_scales: Ref | None = None) -> None:
         def visit(item: Item, done: Index) -> None:
-            neurons = activation(*self._multiply(item, done))
+            activations = activation(*self._multiply(item, done))
             if out_scales is not None:
                 scales = out_scales.at[lax.div(item.first_slab, CONSUMERS), self._rows(item)]
-                neurons = outlet.scale_for_fp8(self.index, scales, neurons)
-            self._write(functools.partial(outlet.send, self.index), out, item, self.index, neurons)
+                activations = outlet.scale_for_fp8(self.index, scales, activations)
+            self._write(functools.partial(outlet.send, self.index), out, item, self.index, activations)
 
         for_each_item(self.operands, self.tiling, visit)
         plgpu.wait_smem_to_gmem(0)
@@ -82,7 +82,7 @@ class Consumer:
         plgpu.barrier_arrive(self.ring.freed.at[stage])
 
     def _multiply_16_bit(self, item: Item, done: Index) -> list[Product]:
-        """Each chunk is widened while the one before it is being multiplied."""
+        """Each chunk is dequantized while the one before it is being multiplied."""
 
         def accumulate(*accumulators: Ref) -> list[Product]:
             @pl.loop(0, self.operands.steps(self.tiling))
@@ -95,7 +95,7 @@ class Consumer:
                         continue
                     for chunk in range(self.tiling.depth // CHUNK):
                         columns = x.at[:, pl.ds(chunk * CHUNK, CHUNK)].transpose((1, 0))
-                        plgpu.wgmma(accumulator, self._operand(widen(slab, chunk, scales, x.dtype)), columns)
+                        plgpu.wgmma(accumulator, self._operand(dequantize(slab, chunk, scales, x.dtype)), columns)
                 plgpu.wgmma_wait(0)
                 self._free(stage)
 

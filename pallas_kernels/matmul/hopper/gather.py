@@ -13,12 +13,11 @@ from collections.abc import Callable
 import jax
 from jax import lax
 from jax.experimental import pallas as pl
-from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxtyping import Array, Float, Int32
 
+from pallas_kernels.common.mosaic import Interpret, Ref, kernel
 from pallas_kernels.dispatch import launcher
 from pallas_kernels.matmul.tiles import TILES
-from pallas_kernels.mosaic import Ref
 
 
 @functools.cache
@@ -26,15 +25,11 @@ def gather_tiles(count: int) -> Callable[..., Float[Array, "rows in"]]:
     """The launch of `x[sources]`, for a stack of `count` experts. `in` is a multiple of 128."""
 
     @launcher
-    def launch(x: Array, sources: Array, experts: Array, *, interpret: plgpu.InterpretGPUParams | None) -> Array:
-        return plgpu.kernel(
-            functools.partial(_body, count),
-            out_type=jax.ShapeDtypeStruct((len(sources), x.shape[1]), x.dtype),
-            grid=(len(sources) // TILES.gathered_rows,),
-            grid_names=("block",),
-            kernel_name="gather_tiles",
-            interpret=interpret,
-        )(x, sources, experts)
+    def launch(x: Array, sources: Array, experts: Array, *, interpret: Interpret) -> Array:
+        out = jax.ShapeDtypeStruct((len(sources), x.shape[1]), x.dtype)
+        grid = {"block": len(sources) // TILES.gathered_rows}
+        gather = kernel(functools.partial(_body, count), interpret, grid, out, kernel_name="gather_tiles")
+        return gather(x, sources, experts)
 
     return launch
 

@@ -9,10 +9,10 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from jax.typing import DTypeLike
 from jaxtyping import Array, Float32
 
+from pallas_kernels.common.mosaic import WGMMA, Ref, store_small
 from pallas_kernels.matmul.hopper.ring import Index
 from pallas_kernels.matmul.quantized import FP8_MAX, LEAST_PEAK
 from pallas_kernels.matmul.tiles import CONSUMERS, SLAB
-from pallas_kernels.mosaic import WGMMA, Ref, store_small
 
 Product = Float32[Array, "slab tokens"]
 
@@ -24,7 +24,7 @@ def store_transposed(destination: Ref, values: Product) -> None:
 
 
 class Outlet(NamedTuple):
-    """Shared memory for neurons, which are too narrow to be written from registers."""
+    """Shared memory for activations, which are too narrow to be written from registers."""
 
     staging: Ref
     peaks: Ref = None
@@ -38,14 +38,14 @@ class Outlet(NamedTuple):
             return cls(staging)
         return cls(staging, plgpu.SMEM((CONSUMERS, tokens), jnp.float32), plgpu.Barrier(num_barriers=CONSUMERS))
 
-    def send(self, consumer: Index, destination: Ref, neurons: Product) -> None:
+    def send(self, consumer: Index, destination: Ref, activations: Product) -> None:
         """Start a copy, which the caller must wait for before the kernel ends."""
         plgpu.wait_smem_to_gmem(0, wait_read_only=True)
-        store_transposed(self.staging.at[consumer], neurons)
+        store_transposed(self.staging.at[consumer], activations)
         plgpu.commit_smem()
         plgpu.copy_smem_to_gmem(self.staging.at[consumer], destination)
 
-    def scale_for_fp8(self, consumer: Index, destination: Ref, neurons: Product) -> Product:
+    def scale_for_fp8(self, consumer: Index, destination: Ref, activations: Product) -> Product:
         """`quantize_activations` but for the cast, over both consumers' slabs. The scales go to `destination`.
 
         The two take turns, first 0 and then 1, because Mosaic gives all warpgroups the same scratch for a reduction
@@ -53,7 +53,7 @@ class Outlet(NamedTuple):
         """
         peaks, turns = self.peaks, self.turns
         pl.when(consumer == 1)(lambda: plgpu.barrier_wait(turns.at[0]))
-        peaks[consumer] = jnp.abs(neurons).max(0)
+        peaks[consumer] = jnp.abs(activations).max(0)
 
         @pl.when(consumer == 0)
         def _() -> None:
@@ -68,4 +68,4 @@ class Outlet(NamedTuple):
             plgpu.barrier_arrive(turns.at[1])
             store_small(destination, scales)
 
-        return jnp.clip(neurons * lax.broadcast_in_dim(1 / scales, neurons.shape, (1,)), -FP8_MAX, FP8_MAX)
+        return jnp.clip(activations * lax.broadcast_in_dim(1 / scales, activations.shape, (1,)), -FP8_MAX, FP8_MAX)

@@ -10,10 +10,10 @@ from jax.typing import DTypeLike
 from jaxtyping import Array, Float, Float32, Int32
 
 from pallas_kernels.matmul.dense import MLPWeights, SwiGLU
+from pallas_kernels.matmul.hopper.dequantize import arrange
 from pallas_kernels.matmul.hopper.gather import gather_tiles
 from pallas_kernels.matmul.hopper.kernel import grouped_matmul
 from pallas_kernels.matmul.hopper.ring import Operands
-from pallas_kernels.matmul.hopper.widening import arrange
 from pallas_kernels.matmul.quantized import QuantizedWeight, Weight, activation_group, format_of, quantize_activations
 from pallas_kernels.matmul.routing import route
 from pallas_kernels.matmul.tiles import CONSUMERS, SLAB, TILES, Tiling
@@ -50,7 +50,7 @@ def mlp(
 def routed_mlp(
     x: Float[Array, "tokens hidden"],
     experts: Int32[Array, "tokens chosen"],
-    shares: Float32[Array, "tokens chosen"],
+    routing_weights: Float32[Array, "tokens chosen"],
     weights: MLPWeights,
     activation: SwiGLU,
     total_experts: int,
@@ -64,7 +64,7 @@ def routed_mlp(
     work = _Work(size, routes.experts, busy, fp8_activations)
     outputs = _mlp(_prepare(x, weights.gate, work, routes.sources), weights, activation, work, x.dtype)
     # Selected and not multiplied away, since rows without work hold whatever was in memory.
-    chosen = shares[..., None] * outputs.at[routes.rows].get(mode="clip", wrap_negative_indices=False)
+    chosen = routing_weights[..., None] * outputs.at[routes.rows].get(mode="clip", wrap_negative_indices=False)
     return jnp.where(routes.rows[..., None] >= 0, chosen, 0).sum(1)
 
 
@@ -81,16 +81,16 @@ def _mlp(
     x: _Rows, weights: MLPWeights, activation: SwiGLU, work: _Work, dtype: DTypeLike
 ) -> Float32[Array, "rows out"]:
     operands, tiling = _plan(x, (weights.gate, weights.up), work)
-    # An item can finish its neurons if it sums all the columns and, for FP8, holds one scale's neurons exactly.
+    # An item can finish its activations if it sums all the columns and, for FP8, holds one scale's activations exactly.
     if tiling.splits == 1 and (not work.fp8 or activation_group(weights.down) == CONSUMERS * SLAB):
-        neurons = _Rows(*grouped_matmul(tiling, activation)(operands))
+        activations = _Rows(*grouped_matmul(tiling, activation)(operands))
         if format_of(weights.down) == "NVFP4":
-            neurons = _Rows(arrange(neurons.values))
+            activations = _Rows(arrange(activations.values))
     else:
         (products,) = grouped_matmul(tiling, None)(operands)
         values = activation(*products.sum(0))
-        neurons = _prepare(values if work.fp8 else values.astype(dtype), weights.down, work)
-    return _product(neurons, weights.down, work)
+        activations = _prepare(values if work.fp8 else values.astype(dtype), weights.down, work)
+    return _product(activations, weights.down, work)
 
 
 def _product(x: _Rows, weight: Weight, work: _Work) -> Float32[Array, "rows out"]:

@@ -13,9 +13,9 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxtyping import Array, Int32
 
+from pallas_kernels.common.mosaic import Ref
 from pallas_kernels.matmul.quantized import QuantizedWeight, Weight
 from pallas_kernels.matmul.tiles import CONSUMERS, SLAB, Tiling
-from pallas_kernels.mosaic import Ref
 
 Index = Int32[Array, ""]
 

@@ -9,7 +9,7 @@ from jax import lax
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxtyping import Array, Bool, Float32, Int32
 
-from pallas_kernels.mosaic import WGMMA, iota
+from pallas_kernels.common.mosaic import WGMMA, iota
 
 # Later than every block. It and the numbers above it mark places that hold none.
 NO_BLOCK = 2**30

@@ -10,30 +10,21 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 from jax.experimental import pallas as pl
-from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxtyping import Array, Float, Float32, Int32
 
 from pallas_kernels import dispatch
 from pallas_kernels.attention.hopper.merge_kernel import merge_splits
 from pallas_kernels.attention.hopper.page_loop import Scalar, Scratch, attend_pages, in_groups, store_transposed
-from pallas_kernels.attention.packing import PerRow, locate_tokens
-from pallas_kernels.attention.pages import PAGE_SIZE, KVPages
+from pallas_kernels.attention.packing import Packing, locate_tokens
+from pallas_kernels.attention.pages import PAGE_SIZE, Blocks, KVPages, Queries
 from pallas_kernels.attention.tiles import HEAD_DIM, TILES
+from pallas_kernels.common.mosaic import Interpret, Ref, kernel, store_small
 from pallas_kernels.dispatch import launcher
-from pallas_kernels.mosaic import Ref, store_small
 
 
 @launcher
 def attend_by_token(
-    q: Float[Array, "tokens heads dim"],
-    cache: KVPages,
-    blocks: Int32[Array, "tokens kv_heads chosen"],
-    page_table: Int32[Array, "rows pages"],
-    starts: PerRow,
-    lengths: PerRow,
-    context: PerRow,
-    *,
-    interpret: plgpu.InterpretGPUParams | None,
+    q: Queries, cache: KVPages, blocks: Blocks, packing: Packing, *, interpret: Interpret
 ) -> Float32[Array, "tokens heads dim"]:
     tokens, kv_heads, chosen = blocks.shape
     groups, pairs = in_groups(q, kv_heads), tokens * kv_heads
@@ -41,15 +32,10 @@ def attend_by_token(
     parts = pl.cdiv(chosen, pl.cdiv(chosen, max(resident // pairs, 1)))  # so that none is left with nothing
     slots = (pairs * parts, groups.shape[2])
 
-    partial, log_totals = plgpu.kernel(
-        _sparse_splits,
-        out_type=[jax.ShapeDtypeStruct(shape, jnp.float32) for shape in ((*slots, HEAD_DIM), slots)],
-        scratch_types=[Scratch.build(groups.shape[2], q.dtype, cache, TILES.decode_stages)],
-        grid=(pairs * parts,),
-        grid_names=("slot",),
-        compiler_params=plgpu.CompilerParams(approx_math=True),
-        interpret=interpret,
-    )(groups, cache, blocks, page_table, *locate_tokens(tokens, starts, lengths, context))
+    out = [jax.ShapeDtypeStruct(shape, jnp.float32) for shape in ((*slots, HEAD_DIM), slots)]
+    scratch = Scratch.build(groups.shape[2], q.dtype, cache, TILES.decode_stages)
+    attend = kernel(_sparse_splits, interpret, {"slot": pairs * parts}, out, scratch)
+    partial, log_totals = attend(groups, cache, blocks, packing.page_table, *locate_tokens(tokens, *packing.spans))
     first, counts = parts * jnp.arange(pairs, dtype=jnp.int32), jnp.full(pairs, parts, jnp.int32)
     return merge_splits(partial, log_totals, first, counts, q.shape[1] // kv_heads, interpret).reshape(q.shape)
 

@@ -23,11 +23,12 @@ from jaxtyping import Array, Float, Float32, Int32
 from pallas_kernels import dispatch
 from pallas_kernels.attention.hopper.page import PAGE, TO_EXPONENT, clear_tail
 from pallas_kernels.attention.hopper.page_loop import Scalar, in_groups
-from pallas_kernels.attention.packing import PerRow
-from pallas_kernels.attention.pages import PAGE_SIZE, KVPages
+from pallas_kernels.attention.packing import Packing
+from pallas_kernels.attention.pages import PAGE_SIZE, Blocks, KVPages, Queries
 from pallas_kernels.attention.tiles import HEAD_DIM
+from pallas_kernels.common import mosaic
+from pallas_kernels.common.mosaic import WGMMA, Interpret, Ref, iota, kernel, product, store_small
 from pallas_kernels.dispatch import launcher
-from pallas_kernels.mosaic import WGMMA, Ref, iota, product, product_from_registers, store_small
 from pallas_kernels.sparse.hopper.visits import WINDOW, merge_visits, sort_visits
 from pallas_kernels.sparse.tiles import BAND, TILES
 
@@ -47,43 +48,24 @@ class Scratch(NamedTuple):
 
 @launcher
 def attend_by_page(
-    q: Float[Array, "tokens heads dim"],
-    cache: KVPages,
-    blocks: Int32[Array, "tokens kv_heads chosen"],
-    page_table: Int32[Array, "rows pages"],
-    starts: PerRow,
-    lengths: PerRow,
-    context: PerRow,
-    *,
-    interpret: plgpu.InterpretGPUParams | None,
+    q: Queries, cache: KVPages, blocks: Blocks, packing: Packing, *, interpret: Interpret
 ) -> Float32[Array, "tokens heads dim"]:
-    kv_heads, visits = blocks.shape[1], sort_visits(blocks, page_table.shape[1], starts, lengths, context)
+    kv_heads, visits = blocks.shape[1], sort_visits(blocks, packing)
     groups, (chunks, size, _, _), count = in_groups(q, kv_heads), visits.seen.shape, visits.slots.shape[1]
     group = groups.shape[2]
     even_share = pl.next_power_of_2(count // (2 * dispatch.multiprocessors()) + 1)
     owned = min(TILES.prefill_visits, max(BAND // group, even_share))
 
-    def sparse_visits(*refs: Ref) -> None:
-        _visits(size, owned, *refs)
-
     page, band = plgpu.SMEM(PAGE, q.dtype), plgpu.SMEM((BAND, HEAD_DIM), q.dtype)
     barriers = plgpu.Barrier(num_arrivals=2), plgpu.Barrier(num_arrivals=BAND // group)
-    kernel = plgpu.kernel(
-        sparse_visits,
-        out_type=[
-            jax.ShapeDtypeStruct((count, group, HEAD_DIM), q.dtype),
-            jax.ShapeDtypeStruct((count, group), jnp.float32),
-        ],
-        scratch_types=[Scratch(page, page, band, band, plgpu.SMEM((BAND,), jnp.float32), *barriers)],
-        grid=(count // owned,),
-        grid_names=("block",),
-        compiler_params=plgpu.CompilerParams(approx_math=True),
-        interpret=interpret,
-    )
+    scratch = Scratch(page, page, band, band, plgpu.SMEM((BAND,), jnp.float32), *barriers)
+    out = [jax.ShapeDtypeStruct((count, group, HEAD_DIM), q.dtype), jax.ShapeDtypeStruct((count, group), jnp.float32)]
+    body = functools.partial(_visits, size, owned)
+    visit = kernel(body, interpret, {"block": count // owned}, out, scratch, kernel_name="sparse_visits")
 
     def attend(chunk: Scalar) -> Float32[Array, "size kv_heads members dim"]:
-        tables = page_table, starts, lengths, context, visits.targets, visits.slots, chunk[None]
-        partial, log_totals = kernel(groups.reshape(-1, group, HEAD_DIM), cache, *tables)
+        tables = packing, visits.targets, visits.slots, chunk[None]
+        partial, log_totals = visit(groups.reshape(-1, group, HEAD_DIM), cache, *tables)
         members = q.shape[1] // kv_heads
         return merge_visits(partial[:, :members], log_totals[:, :members], visits.seen[chunk])
 
@@ -95,10 +77,7 @@ def _visits(
     owned: int,
     q: Float[Ref, "pairs group dim"],
     cache: KVPages,
-    page_table: Int32[Ref, "rows pages"],
-    starts: Int32[Ref, " rows"],
-    lengths: Int32[Ref, " rows"],
-    context: Int32[Ref, " rows"],
+    packing: Packing,
     targets: Int32[Ref, "chunks visits"],
     all_slots: Int32[Ref, "chunks visits"],
     current: Int32[Ref, " 1"],
@@ -106,6 +85,7 @@ def _visits(
     log_totals: Float32[Ref, "visits group"],
     scratch: Scratch,
 ) -> None:
+    page_table, starts, lengths, context = packing
     (pages, kv_heads, _, _), width, group = cache.keys.shape, page_table.shape[1], q.shape[1]
     chosen, chunk, first = partial.shape[0] // (size * kv_heads), current[0], lax.axis_index("block") * owned
     window_start = lax.div(first, WINDOW) * WINDOW
@@ -169,12 +149,12 @@ def _load_page(cache: Ref, index: tuple[Scalar, Scalar], written: Scalar, scratc
             plgpu.copy_gmem_to_smem(stored.at[index], tile, scratch.page_loaded)
         plgpu.barrier_wait(scratch.page_loaded)
     else:
-        pl.loop(0, PAGE_SIZE // BAND)(functools.partial(_widen_band, cache, index, tiles))
+        pl.loop(0, PAGE_SIZE // BAND)(functools.partial(_dequantize_band, cache, index, tiles))
     clear_tail(scratch.values, written)
     plgpu.commit_smem()
 
 
-def _widen_band(cache: Ref, index: tuple[Scalar, Scalar], tiles: tuple[Ref, Ref], band: Scalar) -> None:
+def _dequantize_band(cache: Ref, index: tuple[Scalar, Scalar], tiles: tuple[Ref, Ref], band: Scalar) -> None:
     """FP8 comes through registers, since room to land it in shared memory would cost the SM its second block."""
     rows, layout = pl.ds(band * BAND, BAND), plgpu.Layout.WGMMA_UPCAST_4X  # A thread loads eight neighbours.
     narrow = [plgpu.load(x.at[*index, rows], layout=layout, optimized=False) for x in cache[:2]]
@@ -203,5 +183,5 @@ def _attend(
     peak = exponents.max(1)
     weights = jnp.exp2(exponents - across(peak))
     total = weights.sum(1)
-    out = product_from_registers(weights.astype(values.dtype), values) * across(1 / total)
+    out = mosaic.product_from_registers(weights.astype(values.dtype), values) * across(1 / total)
     return out.astype(values.dtype), peak + jnp.log2(total)

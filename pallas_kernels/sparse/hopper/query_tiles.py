@@ -5,7 +5,7 @@ from typing import NamedTuple
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int32
 
-from pallas_kernels.attention.packing import PerRow, locate_tokens
+from pallas_kernels.attention.packing import Packing, locate_tokens
 from pallas_kernels.attention.pages import PAGE_SIZE
 
 
@@ -17,18 +17,16 @@ class QueryTiles(NamedTuple):
     row: Int32[Array, " tiles"]
 
 
-def one_token_each(
-    index_q: Float[Array, "tokens kv_heads dim"], starts: PerRow, lengths: PerRow, context: PerRow, queries: int
-) -> QueryTiles:
-    row, positions = locate_tokens(len(index_q), starts, lengths, context)
+def one_token_each(index_q: Float[Array, "tokens kv_heads dim"], packing: Packing, queries: int) -> QueryTiles:
+    row, positions = locate_tokens(len(index_q), *packing.spans)
     return _pad(index_q[:, None], positions[:, None], row, queries)
 
 
 def runs_of_tokens(
-    index_q: Float[Array, "tokens kv_heads dim"], starts: PerRow, lengths: PerRow, context: PerRow, queries: int
+    index_q: Float[Array, "tokens kv_heads dim"], packing: Packing, queries: int
 ) -> tuple[QueryTiles, Int32[Array, "tokens kv_heads"]]:
     """Also where each query went, counting through all tiles, or -1 if it lies in a gap."""
-    tokens, heads, _ = index_q.shape
+    (tokens, heads, _), (starts, lengths, context) = index_q.shape, packing.spans
     size, zeros = queries // heads, jnp.zeros_like(context)
     counts = -(-lengths // size)
     first_tile = jnp.cumsum(counts) - counts

@@ -1,10 +1,10 @@
 """Choosing blocks: `sparse_scores` finds the best in each part of a context, and `sparse_choice` the best of those.
 
 A tile is the index queries of a run of one sequence's tokens, or in decoding of one token. The pages that the tiles can
-see are shared out as a `Line`, so that neither one long sequence nor a causal triangle leaves SMs idle.
+see are shared out by `StreamK`, so that neither one long sequence nor a causal triangle leaves SMs idle.
 
 sparse_scores
-  One block   an equal stretch of that line. For each tile that it meets, it writes one slot of candidates.
+  One block   an equal stretch of those pages. For each tile that it meets, it writes one slot of candidates.
   Shared      a tile [queries, 128], and a few stages of index keys [128, 128]
   Registers   a page's scores [queries, 128], which leave only as their maximum; each query's best blocks so far
 sparse_choice
@@ -26,10 +26,10 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxtyping import Array, Float, Float32, Int32
 
 from pallas_kernels import dispatch
-from pallas_kernels.attention.packing import PerRow
+from pallas_kernels.attention.packing import Packing
+from pallas_kernels.common.mosaic import WGMMA, Interpret, Ref, iota, kernel, product, store_small
+from pallas_kernels.common.stream_k import Scalar, StreamK
 from pallas_kernels.dispatch import launcher
-from pallas_kernels.line import Line, Scalar
-from pallas_kernels.mosaic import WGMMA, Ref, iota, product, store_small
 from pallas_kernels.sparse.hopper.candidates import Candidates, best, in_order, offer
 from pallas_kernels.sparse.hopper.query_tiles import QueryTiles, one_token_each, runs_of_tokens
 from pallas_kernels.sparse.tiles import BAND, TILES
@@ -41,19 +41,16 @@ _LARGEST = float(jnp.finfo(jnp.float32).max)
 def select_blocks(
     index_q: Float[Array, "tokens kv_heads dim"],
     index_keys: Float[Array, "pages 1 page_size dim"],
-    page_table: Int32[Array, "rows pages"],
-    starts: PerRow,
-    lengths: PerRow,
-    context: PerRow,
+    packing: Packing,
     rule: Rule,
 ) -> Int32[Array, "tokens kv_heads top_blocks"]:
     def launch(tiles: QueryTiles, decode_heads: int | None) -> Int32[Array, "tiles queries top_blocks"]:
-        chosen = launcher(functools.partial(_launch, rule, decode_heads))(tiles, index_keys, page_table)
+        chosen = launcher(functools.partial(_launch, rule, decode_heads))(tiles, index_keys, packing.page_table)
         return chosen[..., : rule.top_blocks]
 
-    if len(index_q) <= len(starts):
-        return launch(one_token_each(index_q, starts, lengths, context, BAND), index_q.shape[1])
-    tiles, places = runs_of_tokens(index_q, starts, lengths, context, TILES.select_queries)
+    if len(index_q) <= len(packing.starts):
+        return launch(one_token_each(index_q, packing, BAND), index_q.shape[1])
+    tiles, places = runs_of_tokens(index_q, packing, TILES.select_queries)
     chosen = launch(tiles, None).reshape(-1, rule.top_blocks)
     return chosen.at[places].get(mode="fill", fill_value=-1, wrap_negative_indices=False)
 
@@ -65,7 +62,7 @@ def _launch(
     index_keys: Float[Array, "pages 1 page_size dim"],
     page_table: Int32[Array, "rows pages"],
     *,
-    interpret: plgpu.InterpretGPUParams | None,
+    interpret: Interpret,
 ) -> Int32[Array, "tiles queries places"]:
     count, queries, dim = tiles.q.shape
     if decode_heads:
@@ -75,31 +72,19 @@ def _launch(
         resident = 2 * dispatch.multiprocessors()
         least, stages = TILES.select_prefill_pages, TILES.select_prefill_stages
     blocks = min(resident, pl.cdiv(count * page_table.shape[1], least))
-    line, places = Line.build(tiles.own.max(1) + 1, blocks, least), pl.cdiv(rule.top_blocks, 8) * 8
+    schedule, places = StreamK.build(tiles.own.max(1) + 1, blocks, least), pl.cdiv(rule.top_blocks, 8) * 8
     # The choice reads whole lists, and so past a tile's last slot.
     slots = (blocks + count + (2 * BAND if decode_heads else 2), queries, places)
 
-    def sparse_scores(*refs: Ref) -> None:
-        _scores(rule, stages, *refs)
-
-    def sparse_choice(*refs: Ref) -> None:
-        _choice(rule.top_blocks, bool(decode_heads), *refs)
-
-    found = plgpu.kernel(
-        sparse_scores,
-        out_type=[jax.ShapeDtypeStruct(slots, dtype) for dtype in (jnp.float32, jnp.int32)],
-        scratch_types=[plgpu.SMEM((queries, dim), tiles.q.dtype), plgpu.Barrier()],
-        grid=(blocks,),
-        grid_names=("block",),
-        interpret=interpret,
-    )(tiles, index_keys, page_table, line)
-    return plgpu.kernel(
-        sparse_choice,
-        out_type=jax.ShapeDtypeStruct((count, decode_heads or queries, places), jnp.int32),
-        grid=(count * (decode_heads or queries // BAND),),
-        grid_names=("block",),
-        interpret=interpret,
-    )(Candidates(*found), *line.slots())
+    score = functools.partial(_scores, rule, stages)
+    choose = functools.partial(_choice, rule.top_blocks, bool(decode_heads))
+    out = [jax.ShapeDtypeStruct(slots, dtype) for dtype in (jnp.float32, jnp.int32)]
+    scratch = plgpu.SMEM((queries, dim), tiles.q.dtype), plgpu.Barrier()
+    scores = kernel(score, interpret, {"block": blocks}, out, *scratch, kernel_name="sparse_scores")
+    found = Candidates(*scores(tiles, index_keys, page_table, schedule))
+    chosen = jax.ShapeDtypeStruct((count, decode_heads or queries, places), jnp.int32)
+    grid = {"block": count * (decode_heads or queries // BAND)}
+    return kernel(choose, interpret, grid, chosen, kernel_name="sparse_choice")(found, *schedule.slots())
 
 
 def _scores(
@@ -108,7 +93,7 @@ def _scores(
     tiles: Ref,
     index_keys: Float[Ref, "pages 1 page_size dim"],
     page_table: Int32[Ref, "rows pages"],
-    line: Line,
+    schedule: StreamK,
     scores: Float32[Ref, "slots queries places"],
     blocks: Int32[Ref, "slots queries places"],
     q: Float[Ref, "queries dim"],
@@ -143,7 +128,7 @@ def _scores(
             init_carry=Candidates.empty(scores.shape[1:]),
         )(index_keys)
 
-    line.walk(index, score_pages)
+    schedule.walk(index, score_pages)
 
 
 def _choice(

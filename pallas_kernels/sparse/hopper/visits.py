@@ -13,8 +13,8 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Bool, Float, Float32, Int32
 
-from pallas_kernels.attention.packing import PerRow, locate_tokens
-from pallas_kernels.attention.pages import PAGE_SIZE
+from pallas_kernels.attention.packing import Packing, locate_tokens
+from pallas_kernels.attention.pages import PAGE_SIZE, Blocks
 from pallas_kernels.attention.softmax import MASKED
 from pallas_kernels.sparse.tiles import TILES
 
@@ -31,14 +31,12 @@ class Visits(NamedTuple):
     """Where in its chunk each stood before the sort. The digits are token, KV head, and place in the list."""
 
 
-def sort_visits(
-    blocks: Int32[Array, "tokens kv_heads chosen"], width: int, starts: PerRow, lengths: PerRow, context: PerRow
-) -> Visits:
-    tokens, kv_heads, chosen = blocks.shape
+def sort_visits(blocks: Blocks, packing: Packing) -> Visits:
+    (tokens, kv_heads, chosen), width = blocks.shape, packing.page_table.shape[1]
     chunks, multiple = math.ceil(tokens / TILES.prefill_tokens), WINDOW // math.gcd(WINDOW, kv_heads * chosen)
     size = math.ceil(tokens / (chunks * multiple)) * multiple
     blocks = jnp.pad(blocks, ((0, chunks * size - tokens), (0, 0), (0, 0)))
-    row, position = (x[:, None, None] for x in locate_tokens(len(blocks), starts, lengths, context))
+    row, position = (x[:, None, None] for x in locate_tokens(len(blocks), *packing.spans))
     seen = (blocks >= 0) & (blocks <= position // PAGE_SIZE)
 
     # Chunks and rows both rise along the tokens, so one sort by their sum moves no visit out of its chunk.

@@ -1,0 +1,1 @@
+"""From the dialects of `config.json` to one frozen `ModelConfig`."""

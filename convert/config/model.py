@@ -1,0 +1,94 @@
+"""The settings that make one model definition into a particular MiniMax model."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+Mixer = Literal["lightning", "softmax", "sparse"]
+
+
+@dataclass(frozen=True)
+class Residual:
+    """A sublayer's output is `alpha * residual + beta * f(h)`."""
+
+    alpha: float = 1.0
+    beta: float = 1.0
+
+
+@dataclass(frozen=True)
+class ClampedSwiGLU:
+    """`g = min(gate, limit); (clip(up, -limit, limit) + 1) * g * sigmoid(alpha * g)`."""
+
+    alpha: float
+    limit: float
+
+
+@dataclass(frozen=True, kw_only=True)
+class SparseConfig:
+    """Each KV group attends to its `top_blocks` best blocks of positions, which include the forced ones."""
+
+    index_dim: int
+    block_size: int
+    top_blocks: int
+    init_blocks: int
+    """Blocks at the start of the sequence that are always chosen."""
+    local_blocks: int
+    """Blocks up to and including the query's own that are always chosen."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class ModelConfig:
+    """Everything that the maths depends on, whichever way `config.json` spelled it."""
+
+    vocab_size: int
+    hidden_size: int
+    mixers: tuple[Mixer, ...]
+    """One entry per layer."""
+    norm_eps: float
+    tied_embeddings: bool
+    max_positions: int | None
+    """The longest context that the model claims. It is a limit, and never the size of anything."""
+
+    num_heads: int
+    num_kv_heads: int
+    head_dim: int
+    rotary_dim: int
+    rope_theta: float
+    qk_norm: Literal["none", "projection", "head"]
+    """With "projection", one norm spans all query heads and one all key heads. With "head", each has its own."""
+
+    post_norm: bool
+    """Whether the residual is the norm's output instead of its input."""
+    lightning_residual: Residual
+    softmax_residual: Residual
+    mlp_residual: Residual
+
+    num_experts: int
+    experts_per_token: int
+    expert_width: int
+    router: Literal["softmax", "sigmoid"]
+    router_bias: bool
+
+    weight_block: tuple[int, int] | None
+    """The rows and columns that share one scale in FP8 weights, or None if the config names no quantization."""
+    mx_scales: bool = False
+    """Whether those scales are MXFP8's: one byte each, meaning `2 ** (byte - 127)`."""
+    nvfp4_experts: bool = False
+    """Whether the routed experts may be NVFP4."""
+    name_prefix: str = ""
+    """What precedes the text model's tensor names, in a checkpoint that also has a vision tower."""
+
+    sparse: SparseConfig | None = None
+    norm_offset: float = 0.0
+    """Every norm scales by `norm_offset + weight`."""
+    clamped_swiglu: ClampedSwiGLU | None = None
+    """The activation of every MLP, or None for `silu(gate) * up`."""
+    dense_layers: tuple[int, ...] = ()
+    """The layers that have one MLP of `dense_width` in place of experts."""
+    dense_width: int = 0
+    shared_width: int = 0
+    """The width of the expert that every token uses, or 0 for none."""
+    routed_scale: float = 1.0
+
+    @property
+    def num_layers(self) -> int:
+        return len(self.mixers)

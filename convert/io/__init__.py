@@ -1,0 +1,1 @@
+"""Small files, atomic folders, locks and worker pools."""

@@ -1,0 +1,57 @@
+"""A model as its small files describe it, for work that needs no weights."""
+
+import logging
+import os
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Self
+
+from convert.checkpoint import open_checkpoint
+from convert.config.dialects import parse_config
+from convert.config.generation import GenerationConfig, read_generation_config
+from convert.config.model import ModelConfig
+from convert.errors import CheckpointError
+from convert.hf.files import read_raw_config
+from convert.hf.hub import locate_settings, refuse_revision
+from convert.io.files import StrPath, read_json
+from convert.orbax.reading import is_orbax
+from convert.tensors.specs import TensorSpec
+from convert.tensors.table import expected_tensors
+
+logger = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Metadata:
+    config: ModelConfig
+    tensors: Mapping[str, TensorSpec]
+    generation: GenerationConfig
+    folder: Path | None
+    """Where the tokenizer would be, or None for a bare config file."""
+
+    @classmethod
+    def of(cls, config: ModelConfig) -> Self:
+        """Of a bfloat16 release with this config."""
+        return cls(config, expected_tensors(config), GenerationConfig(), None)
+
+
+def open_metadata(source: StrPath, revision: str | None = None) -> Metadata:
+    """Opens a folder, a Hub id or a config file, and downloads no weights.
+
+    Where a folder has weights, their headers give the tensors. Otherwise they are those of a bfloat16 release.
+    """
+    if os.path.isfile(path := Path(os.path.expanduser(source))):
+        refuse_revision(path, revision)
+        if path.suffix != ".json":
+            raise CheckpointError(f"{path} is not a JSON file. Give a config.json, its folder or a Hub id.")
+        return Metadata.of(parse_config(read_json(path)))
+
+    folder = locate_settings(source, revision)
+    config, generation = parse_config(read_raw_config(folder)), read_generation_config(folder)
+    if is_orbax(folder) or any(folder.glob("*.safetensors")):
+        try:
+            return Metadata(config, open_checkpoint(folder).tensors, generation, folder)
+        except CheckpointError as error:
+            logger.warning("Going by the config alone, because the weights would not load. %s", error)
+    return Metadata(config, expected_tensors(config), generation, folder)

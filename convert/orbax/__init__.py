@@ -1,0 +1,1 @@
+"""The converted format, which `docs/formats.md` describes."""

@@ -1,0 +1,93 @@
+"""What a conversion will write and whether it can, from the source's headers alone."""
+
+import hashlib
+import os
+from collections import defaultdict
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Literal
+
+from convert.config.generation import read_generation_config
+from convert.config.quantization import as_fp8
+from convert.hf.files import CONFIG_FILE, read_companions, read_raw_config
+from convert.hf.hub import Headers
+from convert.hf.shards import ShardTensor
+from convert.hf.weights import HuggingFaceWeights, check_before_download
+from convert.io.files import encode_json, read_file
+from convert.orbax.journal import Recipe
+from convert.orbax.layout import METADATA_FILE, Layout
+from convert.orbax.reading import SET_ASIDE, STATE
+from convert.tensors.fp8 import QUANTIZATION_CONFIG
+from convert.tensors.table import quantized_tensors
+
+Quantize = Literal["fp8"]
+
+_BLOCK_BYTES = 4096
+_SAMPLE_BYTES = 2**16
+
+
+@dataclass(frozen=True)
+class ArrayPlan:
+    """A source whose names, shapes and dtypes are right, and the checkpoint that it makes."""
+
+    weights: HuggingFaceWeights
+    layouts: Mapping[str, Layout]
+    """Each array, by its path within the checkpoint."""
+    files: Mapping[str, bytes]
+    """The config, the tokenizer and the other small files."""
+    recipe: Recipe
+
+    def whole_arrays(self, folder: Path, listed: Mapping[str, str]) -> dict[str, str]:
+        """Those of a journal's arrays whose files are still all there."""
+
+        def is_whole(path: str) -> bool:
+            sizes = _file_sizes(self.layouts[path]).items()
+            return all((file := folder / path / name).is_file() and file.stat().st_size == size for name, size in sizes)
+
+        return {path: listed[path] for path in self.layouts if path in listed and is_whole(path)}
+
+    def disk_bytes(self) -> int:
+        """The result's size, allowing a block for each file's last, each folder, and each array's stand-in."""
+        sizes = [size for layout in self.layouts.values() for size in _file_sizes(layout).values()]
+        sizes += map(len, self.files.values())
+        return sum(sizes) + _BLOCK_BYTES * (len(sizes) + 4 * len(self.layouts))
+
+
+def plan_arrays(headers: Headers, quantize: Quantize | None) -> ArrayPlan:
+    origin = headers.folder
+    config = check_before_download(origin)
+    weights = HuggingFaceWeights(headers.tensors, config)
+    read_generation_config(origin)  # A fault here would otherwise surface only on loading the result.
+    tensors, files = weights.tensors, {CONFIG_FILE: read_file(origin / CONFIG_FILE), **read_companions(origin)}
+    if quantize:
+        tensors = quantized_tensors(as_fp8(config), tensors)
+        files[CONFIG_FILE] = encode_json(read_raw_config(origin) | {"quantization_config": QUANTIZATION_CONFIG})
+
+    groups = {STATE: tensors, SET_ASIDE: weights.set_aside}
+    layouts = {f"{group}/{name}": Layout.choose(spec) for group in groups for name, spec in groups[group].items()}
+    digest = hashlib.sha256(b"".join(path.encode() + layouts[path].metadata() for path in sorted(layouts)))
+    return ArrayPlan(weights, layouts, files, Recipe(quantize, fingerprints(headers), digest.hexdigest()))
+
+
+def fingerprints(headers: Headers) -> dict[str, str | None]:
+    """Something for each shard that changes when it does. Hashing all its bytes would take as long as converting."""
+    tensors: dict[Path, dict[str, ShardTensor]] = defaultdict(dict)
+    for name, tensor in headers.tensors.items():
+        tensors[tensor.path][name] = tensor
+    return {os.path.relpath(path, headers.folder): _fingerprint(path, sorted(tensors[path])) for path in tensors}
+
+
+def _fingerprint(shard: Path, names: list[str]) -> str | None:
+    try:
+        with shard.open("rb") as file:
+            status, start = os.fstat(file.fileno()), file.read(_SAMPLE_BYTES)
+            file.seek(max(status.st_size - _SAMPLE_BYTES, 0))
+            described = repr((status.st_size, status.st_mtime_ns, names)).encode()
+            return hashlib.sha256(described + start + file.read()).hexdigest()
+    except FileNotFoundError:
+        return None
+
+
+def _file_sizes(layout: Layout) -> dict[str, int]:
+    return {METADATA_FILE: len(layout.metadata())} | {piece.file: piece.file_size for piece in layout.pieces()}

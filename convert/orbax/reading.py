@@ -1,0 +1,124 @@
+"""The converted format, and reading it. `docs/formats.md` describes the layout."""
+
+import os
+import re
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any, cast
+
+import numpy as np
+import tensorstore
+
+from convert.config.json_object import JsonObject
+from convert.config.model import ModelConfig
+from convert.errors import CheckpointError
+from convert.io.files import encode_json, read_json
+from convert.io.staging import write_durably
+from convert.orbax.journal import JOURNAL_FILE, is_partial
+from convert.orbax.layout import Layout
+from convert.tensors.specs import Index, TensorSpec
+from convert.tensors.table import check_stored_tensors
+
+FORMAT_VERSION = 2
+"""Version 2 adds adapters. A whole model is still written as version 1."""
+MANIFEST_FILE = "minimax-jax.json"
+
+# Orbax calls these checkpointables. The first has the name that `ocp.load` looks for.
+STATE = "state"
+SET_ASIDE = "set_aside"
+
+_MARKERS = (MANIFEST_FILE, JOURNAL_FILE, "orbax.checkpoint", "_CHECKPOINT_METADATA")
+_TENSOR_NAME = re.compile(r"\w[\w.]*")
+
+
+def is_orbax(folder: Path) -> bool:
+    return any(os.path.lexists(folder / name) for name in _MARKERS)
+
+
+def write_manifest(
+    folder: Path, layouts: Mapping[str, Layout], checksums: Mapping[str, str], base: Mapping[str, Any] | None
+) -> None:
+    """Marks the checkpoint as whole, so this comes last. Both mappings are by path within the folder."""
+    sizes: dict[str, dict[str, int]] = {STATE: {}, SET_ASIDE: {}}
+    for path, layout in layouts.items():
+        group, name = path.split("/")
+        sizes[group][name] = sum(piece.file_size for piece in layout.pieces())
+    head = {"format_version": 2, "base": base} if base else {"format_version": 1}
+    write_durably(folder / MANIFEST_FILE, encode_json({**head, **sizes, "checksums": checksums}))
+
+
+def read_manifest(folder: Path) -> JsonObject:
+    if is_partial(folder):
+        raise CheckpointError(f"{folder} is an unfinished conversion. To finish it, run the same command again.")
+    if not (folder / MANIFEST_FILE).exists():
+        raise CheckpointError(
+            f"{folder} is an Orbax checkpoint with no {MANIFEST_FILE}, so it is unfinished or was written by another "
+            "program. Convert the Hugging Face checkpoint again."
+        )
+    manifest = JsonObject(read_json(folder / MANIFEST_FILE), MANIFEST_FILE)
+    if (version := manifest.integer("format_version")) > FORMAT_VERSION:
+        raise CheckpointError(
+            f"{folder} has format version {version}, and this minimax-jax reads up to version {FORMAT_VERSION}. "
+            "Upgrade minimax-jax."
+        )
+    return manifest
+
+
+class StoredArray:
+    """TensorStore reports every failure, of the disk or of a checksum, as a ValueError."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        kvstore = {"driver": "file", "path": str(path)}
+        # Every tile is stored even if it is all zeros, so a lost one is an error and never reads as zeros.
+        store = tensorstore.open({"driver": "zarr3", "kvstore": kvstore, "fill_missing_data_reads": False}).result()
+        self._store, chunks = store, store.chunk_layout
+        self.spec = TensorSpec(tuple(store.shape), store.dtype.numpy_dtype)
+        tile, piece = (cast(tuple[int, ...], chunk.shape or ()) for chunk in (chunks.read_chunk, chunks.write_chunk))
+        self.layout = Layout(self.spec, tile, piece)
+
+    def read(self, index: Index) -> np.ndarray:
+        return self._store[index].read().result()
+
+    def bytes_on_disk(self) -> int:
+        """The size of all pieces together. Raises OSError if one is missing."""
+        return sum((self.path / piece.file).stat().st_size for piece in self.layout.pieces())
+
+
+class OrbaxWeights:
+    """The arrays of a converted checkpoint, checked against its manifest and, if one is given, a config."""
+
+    def __init__(self, folder: Path, manifest: JsonObject, config: ModelConfig | None) -> None:
+        groups = [_open_group(folder, manifest, group) for group in (STATE, SET_ASIDE)]
+        self._arrays = groups[1] | groups[0]
+        tensors, self.set_aside = ({name: array.spec for name, array in group.items()} for group in groups)
+        self.tensors = check_stored_tensors(config, tensors) if config else tensors
+
+    def read(self, name: str, index: Index) -> np.ndarray:
+        try:
+            return self._arrays[name].read(index)
+        except ValueError as error:
+            raise damaged(self._arrays[name].path, "its data is unreadable or fails its checksum") from error
+
+
+def _open_group(folder: Path, manifest: JsonObject, group: str) -> dict[str, StoredArray]:
+    sizes = manifest.section(group)
+    arrays = {}
+    for name in sizes:
+        if not _TENSOR_NAME.fullmatch(name):
+            raise damaged(folder / MANIFEST_FILE, f"{name!r} is not a tensor's name")
+        path = folder / group / name
+        try:
+            arrays[name] = StoredArray(path)
+            size = arrays[name].bytes_on_disk()
+        except OSError as error:
+            raise damaged(path, f"its file {Path(error.filename).name} is missing") from error
+        except ValueError as error:
+            raise damaged(path, "its zarr.json is missing or unreadable") from error
+        if size != (written := sizes.integer(name, minimum=0)):
+            raise damaged(path, f"it has {size:,} bytes where {written:,} were written")
+    return arrays
+
+
+def damaged(path: Path, cause: str) -> CheckpointError:
+    return CheckpointError(f"{path} is damaged: {cause}. Copy or convert the checkpoint again.")

@@ -1,0 +1,1 @@
+"""Tensors' names, shapes and number formats."""

@@ -1,0 +1,59 @@
+"""Tensors that can be read a box at a time, wherever they are."""
+
+import functools
+import hashlib
+import threading
+from collections.abc import Mapping
+from typing import Any, Protocol
+
+import numpy as np
+
+from convert.tensors.specs import Index, TensorSpec
+
+_SAMPLED_TENSORS, _SAMPLED_VALUES = 64, 256
+
+
+class Weights(Protocol):
+    tensors: dict[str, TensorSpec]
+    """The model's, under their stored names."""
+    set_aside: dict[str, TensorSpec]
+    """Those that the model does not use, under their Hugging Face names less any expert's index."""
+
+    def read(self, name: str, index: Index) -> np.ndarray:
+        """One box of a tensor of either kind, in memory of its own."""
+
+
+class Overlay:
+    """Arrays in memory, on the host or on devices, that replace some of `base`'s tensors or add to them."""
+
+    def __init__(self, arrays: Mapping[str, Any], base: Weights | None = None) -> None:
+        own = {name: TensorSpec(array.shape, np.dtype(array.dtype)) for name, array in arrays.items()}
+        self.tensors = own | base.tensors if base else own
+        """A replaced tensor keeps its dtype."""
+        self.set_aside = base.set_aside if base else {}
+        self._arrays, self._base, self._copying = arrays, base, threading.Lock()
+        self._on_host = functools.lru_cache(maxsize=1)(lambda name: np.array(arrays[name], self.tensors[name].dtype))
+
+    def read(self, name: str, index: Index) -> np.ndarray:
+        if self._base is None or name in self._arrays:
+            with self._copying:  # or every worker would miss the cache at once, and make a copy of its own
+                whole = self._on_host(name)
+            return whole[index].copy()
+        return self._base.read(name, index)
+
+
+def whole(spec: TensorSpec) -> Index:
+    return tuple(slice(0, size) for size in spec.shape)
+
+
+def fingerprint(weights: Weights) -> str:
+    """The same for a model in either format. It covers every name, shape and dtype, but only a sample of the values."""
+    names = sorted(weights.tensors)
+    digest = hashlib.sha256()
+    for name in names:
+        digest.update(f"{name} {list(weights.tensors[name].shape)} {weights.tensors[name].dtype.name}\n".encode())
+    for name in names[:: -(-len(names) // _SAMPLED_TENSORS)]:
+        *leading, columns = weights.tensors[name].shape
+        row = (*(slice(0, 1) for _ in leading), slice(0, min(columns, _SAMPLED_VALUES)))
+        digest.update(weights.read(name, row).tobytes())
+    return digest.hexdigest()

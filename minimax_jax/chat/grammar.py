@@ -1,0 +1,44 @@
+"""The grammar of a whole reply, from `response_format` and `tool_choice`. The reasoning before it stays free."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from minimax_jax.chat.parser import Turn
+from minimax_jax.errors import InputError
+from minimax_jax.structured.lark import ANY, Grammar, either, escape, literal
+from minimax_jax.structured.schema import Function
+
+
+def json_grammar(schema: dict[str, Any]) -> str:
+    grammar = Grammar()
+    return grammar.finish(grammar.json(schema))
+
+
+def chat_grammar(
+    turn: Turn, schema: dict[str, Any] | None, functions: Sequence[Function], *, must_call: bool, several: bool
+) -> str | None:
+    """None if the request leaves the reply free."""
+    grammar, format = Grammar(), turn.format
+    if schema is None and not must_call and (not functions or (several and not any(f.strict for f in functions))):
+        return None
+    if functions and not format.calls:
+        raise InputError("This model's chat template has no format for tool calls, so they cannot be constrained.")
+
+    answers = [] if schema is None or must_call else [grammar.json(schema)]
+    if functions:
+        calls = format.calls_grammar(either(format.call_grammar(grammar, each) for each in functions), several)
+        if not answers and not must_call:
+            # Any text will do until a call begins, be it in the reasoning or after it.
+            return grammar.finish(f"/{ANY}/ | {grammar.text_until(escape(format.calls[0]))} {calls}")
+        answers.append(f"{literal(format.calls[0])} {calls}")
+    return grammar.finish(f"{_reasoning(grammar, turn)} {either(answers)}")
+
+
+def _reasoning(grammar: Grammar, turn: Turn) -> str:
+    if not turn.format.think or turn.thinking is False:
+        return ""
+    opening, closing = turn.format.think
+    # The parser would take a call that began in the reasoning, where nothing constrains it.
+    thought = grammar.text_until(escape(closing), without=escape(turn.format.calls[0]) if turn.tools else None)
+    padding = r" /\n{1,2}/?" * turn.format.padded
+    return thought + padding if turn.thinking else f"(({literal(opening)} {thought} | {literal(closing)}){padding})?"

@@ -1,0 +1,1 @@
+"""The options, each declared once for Python, the flags and `plan`."""

@@ -1,0 +1,90 @@
+"""The options of `LLM`, and of every command that loads or plans a model."""
+
+import numbers
+import typing
+from dataclasses import dataclass
+from typing import Literal
+
+import jax.numpy as jnp
+from jax.typing import DTypeLike
+
+from minimax_jax.config.declaring import Options, option
+from minimax_jax.config.dtypes import cache_dtype, model_dtype
+from minimax_jax.errors import InputError, check_choice
+from pallas_kernels.dispatch import Kernels
+
+LoadFormat = Literal["auto", "dummy"]
+
+
+@dataclass(frozen=True, kw_only=True)
+class LoadOptions(Options):
+    """What the model is and where it lies."""
+
+    title = "Model"
+    revision: str | None = option(None, "For a Hub id: a branch, a tag or a commit.", "main")
+    dtype: DTypeLike = option("auto", "bfloat16, float16 or float32.", "the checkpoint's")
+    tensor_parallel_size: int | None = option(None, "Devices that share the model.", "all that can", least=1)
+    expert_parallel_size: int | None = option(None, "Ways to split the experts.", "the most", least=1)
+    kernels: Kernels = option("auto", "pallas, xla, or auto for Pallas where it passes a check.")
+    fp8_activations: bool = option(False, "Multiply FP8-block weights by FP8 activations. It costs accuracy.")
+    load_format: LoadFormat = option("auto", "dummy makes random weights, and needs only a config.json.")
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        model_dtype(self.dtype, auto=jnp.float32)
+        check_choice("kernels", self.kernels, typing.get_args(Kernels))
+        check_choice("load_format", self.load_format, typing.get_args(LoadFormat))
+
+
+@dataclass(frozen=True, kw_only=True)
+class Limits(Options):
+    """What decides the engine's size."""
+
+    title = "Engine"
+    kv_cache_dtype: DTypeLike = option("auto", "Also fp8, or fp8_e4m3fn, fp8_e4m3fnuz or fp8_e5m2.", "as --dtype")
+    max_model_len: int | None = option(None, "The longest prompt plus reply.", "what fits", least=1)
+    max_num_seqs: int = option(64, "Sequences that run at once.", least=1)
+    max_num_batched_tokens: int = option(2048, "Prompt tokens in one step.", least=1)
+    gpu_memory_utilization: float = option(0.9, "The share of each GPU's memory to use.")
+    kv_cache_memory_bytes: int | None = option(None, "KV cache on each device.", "what is left", least=1)
+    enable_prefix_caching: bool = option(True, "Reuse the work on prompts that begin alike.")
+    max_num_snapshots: int | None = option(None, "Lightning states kept for that.", "half the slots, or 4", least=1)
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        cache_dtype(self.kv_cache_dtype, auto=jnp.float32)
+        share = self.gpu_memory_utilization
+        if not isinstance(share, numbers.Real) or not 0 < share <= 1:
+            raise InputError(f"gpu_memory_utilization must be above 0 and at most 1, not {share!r}.")
+        if self.max_num_snapshots and not self.enable_prefix_caching:
+            raise InputError("max_num_snapshots is for prefix caching, which is off. Leave one of the two options out.")
+
+
+@dataclass(frozen=True, kw_only=True)
+class RequestOptions(Options):
+    title = "Requests"
+    seed: int | None = option(None, "Seeds the requests that have no seed of their own.", least=0)
+
+
+@dataclass(frozen=True, kw_only=True)
+class HostOptions(Options):
+    title = "Several hosts"
+    coordinator: str | None = option(None, "HOST:PORT of process 0, the same for all.")
+    num_processes: int | None = option(None, "Processes that share the model.", least=1)
+    process_id: int | None = option(None, "This one's number. Process 0 takes the requests.", least=0)
+
+
+@dataclass(frozen=True, kw_only=True)
+class ServerOptions(Options):
+    title = "Server"
+    host: str = option("127.0.0.1", "The address to listen at.")
+    port: int = option(8000, "0 takes any that is free.")
+    api_key: str | None = option(None, "Ask clients for this key.", envvar="MINIMAX_JAX_API_KEY")
+    served_model_name: str | None = option(None, "The model's name.", "MODEL")
+    max_queued: int = option(1024, "Sequences that may wait, beyond those that can run.", least=0)
+    max_request_bytes: int = option(2**25, "The largest request.", least=1)
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.api_key == "":
+            raise InputError("--api-key is empty. Give a key, or leave the flag out to ask for none.")

@@ -1,0 +1,1 @@
+"""What runs on the devices, and the code that feeds it."""

@@ -1,0 +1,135 @@
+"""From a checkpoint and the options to a sharded model."""
+
+import functools
+import logging
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any, cast
+
+import jax
+from flax import nnx
+from jax.sharding import Mesh
+
+from convert import CheckpointError, ModelConfig
+from convert.checkpoint import Checkpoint, inspect_checkpoint
+from convert.io.files import StrPath
+from convert.metadata import open_metadata
+from convert.tensors.fp8 import SCALE
+from convert.tensors.specs import TensorSpec
+from minimax_jax.config.declaring import takes
+from minimax_jax.config.dtypes import model_dtype
+from minimax_jax.config.engine import Limits, LoadOptions
+from minimax_jax.distributed import ALONE, Hosts
+from minimax_jax.engine.sizing import Capacity, fit, usable_memory
+from minimax_jax.errors import InputError
+from minimax_jax.loading.dummy import RandomWeights
+from minimax_jax.loading.kernels import choose_kernels, for_device
+from minimax_jax.loading.weights import Source, load_weights, stop_tokens
+from minimax_jax.model.sharding import AnyMesh, make_mesh
+from minimax_jax.model.stack import MiniMax
+from minimax_jax.model.weights import Blueprint, named_weights
+from minimax_jax.runtime import request_memory_pool
+from minimax_jax.tokenizer import Tokenizer
+from pallas_kernels import dispatch
+
+logger = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class PreparedModel:
+    """A model of which no weight has been downloaded or read. `dataclasses.replace` gives it other settings."""
+
+    source: Source
+    options: LoadOptions
+    limits: Limits | None = None
+    """Those of its engine, if it is to have one."""
+    hosts: Hosts = ALONE
+    layers: int | None = None
+    """The number of first layers to keep. The config keeps the full depth."""
+    tokenizer: Tokenizer | None = None
+
+    def describe(self) -> MiniMax:
+        config, tensors, options = self.source.config, self.source.tensors, self.options
+        mesh = make_mesh(config, options.tensor_parallel_size, options.expert_parallel_size)
+        model = describe_model(config, tensors, mesh, options)
+        if unread := sorted(tensors.keys() - named_weights(model).keys()):
+            raise CheckpointError(f"The checkpoint holds {unread[0]}, which this model has no use for.")
+        if self.layers:
+            model.layers = nnx.List(list(model.layers)[: self.layers])
+        return model
+
+    @functools.cached_property
+    def capacity(self) -> Capacity | None:
+        """What the engine holds, given the memory that is free when this is first asked."""
+        if self.limits is None:
+            return None
+        model = self.describe()
+        self.hosts.agree(model.mesh, vars(self.options) | vars(self.limits) | vars(model.config))
+        share = self.limits.gpu_memory_utilization
+        return fit(model, self.limits, self.hosts.least(usable_memory(model, share, request_memory_pool(share))))
+
+    def load(self) -> MiniMax:
+        model = self.describe()
+        choose_kernels(model, self.capacity, self.hosts)
+        if isinstance(self.source, Checkpoint):
+            self.source.download()
+        load_weights(model, self.source, self.tokenizer)
+        return model
+
+
+def prepare(
+    path: StrPath, options: LoadOptions, limits: Limits | None = None, hosts: Hosts = ALONE, layers: int | None = None
+) -> PreparedModel:
+    """Check a checkpoint against the options, and size its engine if `limits` are given, from headers alone."""
+    # Neither can be set once JAX has started, and only then is it known whether there is a GPU.
+    if limits:
+        request_memory_pool(limits.gpu_memory_utilization)
+    if options.kernels == "pallas":
+        dispatch.make_room_for_the_interpreter()
+    options = for_device(options, jax.devices()[0].device_kind)
+
+    def check(source: Source, hosts: Hosts = ALONE, tokenizer: Tokenizer | None = None) -> PreparedModel:
+        prepared = PreparedModel(source, options, limits, hosts, layers, tokenizer)
+        _ = prepared.capacity or prepared.describe()
+        return prepared
+
+    source: Source
+    if options.load_format == "dummy":
+        source = RandomWeights(**vars(open_metadata(path, options.revision)))
+    else:
+        # A Hub id's config alone may show that the options cannot work.
+        source = inspect_checkpoint(path, options.revision, lambda config: check(RandomWeights.of(config)))
+    tokenizer = find_tokenizer(source)
+    if (stop := max(stop_tokens(source, tokenizer), default=0)) >= source.config.vocab_size:
+        raise CheckpointError(
+            f"The stop token {stop} is outside the model's {source.config.vocab_size} ids. "
+            "Check that generation_config.json and the tokenizer belong to this model."
+        )
+    return check(source, hosts, tokenizer)
+
+
+@takes(LoadOptions)
+def load(path: StrPath, **options: Any) -> MiniMax:
+    """Load an Orbax folder, a Hugging Face folder or a Hub id as a Flax module. Each device reads only its slice."""
+    return prepare(path, LoadOptions(**options)).load()
+
+
+def describe_model(
+    config: ModelConfig, tensors: Mapping[str, TensorSpec], mesh: AnyMesh, options: LoadOptions
+) -> MiniMax:
+    """The model with a shape, dtype and sharding in place of each weight: enough to size it and to compile it."""
+    if options.fp8_activations and (config.mx_scales or not any(name.endswith(SCALE) for name in tensors)):
+        raise InputError(
+            "fp8_activations needs weights in FP8 blocks, and this model has none. Leave it out, or convert a "
+            "bfloat16 checkpoint with --quantize fp8."
+        )
+    dtype = model_dtype(options.dtype, auto=tensors["embed_tokens.weight"].dtype)
+    return MiniMax(Blueprint(config, tensors, cast(Mesh, mesh), dtype, options.kernels, options.fp8_activations))
+
+
+def find_tokenizer(source: Source) -> Tokenizer | None:
+    tokenizer = Tokenizer.find(source.folder) if source.folder else None
+    if tokenizer is None and isinstance(source, RandomWeights) and source.config.vocab_size >= 256:
+        logger.info("The model has no tokenizer, so each byte of text is one token")
+        return Tokenizer.of_bytes()
+    return tokenizer

@@ -1,0 +1,95 @@
+"""Putting values into a described model, each device reading only its own slices."""
+
+import functools
+import itertools
+import logging
+from collections.abc import Mapping
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from flax import nnx
+from jax.sharding import Mesh
+from jaxtyping import Array
+
+from convert.checkpoint import Checkpoint
+from minimax_jax.errors import InputError
+from minimax_jax.loading.dummy import RandomWeights
+from minimax_jax.model.cache import bytes_per_device
+from minimax_jax.model.sharding import sharding, ways
+from minimax_jax.model.stack import MiniMax
+from minimax_jax.model.vocabulary import Vocabulary
+from minimax_jax.model.weights import named_weights
+from minimax_jax.runtime import format_bytes
+from minimax_jax.tokenizer import Tokenizer
+
+Source = Checkpoint | RandomWeights
+
+logger = logging.getLogger(__name__)
+
+
+def load_weights(model: MiniMax, checkpoint: Source, tokenizer: Tokenizer | None) -> None:
+    """Read a described model's weights, a layer at a time so that a cast never holds two copies of more than that."""
+    mesh, variables = model.mesh, named_weights(model)
+    logger.info(
+        "%s %s a device in %s on %s: tensor_parallel_size=%d, expert_parallel_size=%d",
+        "Making random weights," if isinstance(checkpoint, RandomWeights) else "Loading",
+        format_bytes(bytes_per_device(model)),
+        model.dtype,
+        mesh.devices.flat[0].device_kind,
+        mesh.size,
+        ways(mesh, "experts"),
+    )
+    for _, names in itertools.groupby(variables, key=lambda name: name.split(".")[:2]):
+        _read(checkpoint, {name: variables[name] for name in names}, mesh)
+    model.vocabulary = _find_vocabulary(model, tokenizer, stop_tokens(checkpoint, tokenizer))
+
+
+def stop_tokens(checkpoint: Source, tokenizer: Tokenizer | None) -> tuple[int, ...]:
+    return tuple(dict.fromkeys(checkpoint.generation.stop_token_ids + (tokenizer.stop_token_ids if tokenizer else ())))
+
+
+def _read(checkpoint: Source, variables: Mapping[str, nnx.Variable], mesh: Mesh) -> None:
+    wanted = {name: variable.get_value() for name, variable in variables.items()}
+    # Scales whose blocks the mesh cuts cannot be split as they are stored, so each device reads them all.
+    cut = {name for name, target in wanted.items() if checkpoint.tensors[name].shape != target.shape}
+    arrays = checkpoint.read({name: sharding(mesh) if name in cut else wanted[name].sharding for name in wanted})
+    for name, variable in variables.items():
+        array = arrays.pop(name)
+        if name in cut:
+            array = _repeat_scales(array, variable.repeats, wanted[name])
+        variable.set_value(_cast(name, array, wanted[name].dtype))
+
+
+def _repeat_scales(scales: Array, repeats: tuple[int, int], target: jax.ShapeDtypeStruct) -> Array:
+    """Give each of the finer blocks the scale of the stored block that it lies in."""
+    rows, columns = (np.arange(count) // times for count, times in zip(target.shape[-2:], repeats, strict=True))
+    repeated = np.asarray(scales)[..., rows[:, None], columns]
+    return jax.make_array_from_callback(target.shape, target.sharding, repeated.__getitem__)
+
+
+def _cast(name: str, array: Array, dtype: jnp.dtype) -> Array:
+    if array.dtype == dtype:
+        return array
+    if dtype == jnp.float8_e8m0fnu:
+        # These bytes were always in this format, and only now get the dtype that says so.
+        return jax.lax.bitcast_convert_type(array, dtype)
+    cast = array.astype(dtype)
+    if dtype == jnp.float16 and jnp.isinf(cast).any():
+        raise InputError(f"{name} has values too large for float16. Use dtype bfloat16 or float32.")
+    return cast
+
+
+def _find_vocabulary(model: MiniMax, tokenizer: Tokenizer | None, stop: tuple[int, ...]) -> Vocabulary:
+    size = model.config.vocab_size
+    if tokenizer is None:
+        return Vocabulary(size, num_tokens=size, stop_token_ids=stop)
+    num_tokens = min(max(tokenizer.ids) + 1, size)
+    blank = np.flatnonzero(_blank_rows(model.embed_tokens.weight[...], model.mesh)).tolist()
+    untrained = (tokenizer.added_ids.intersection(blank) | (set(range(num_tokens)) - tokenizer.ids)) - set(stop)
+    return Vocabulary(size, num_tokens, tuple(sorted(untrained)), stop)
+
+
+@functools.partial(jax.jit, static_argnames="mesh")
+def _blank_rows(table: Array, mesh: Mesh) -> Array:
+    return jax.lax.with_sharding_constraint(jnp.all(table == 0, axis=1), sharding(mesh))

@@ -1,0 +1,113 @@
+"""What one step of the model is told about its tokens."""
+
+from dataclasses import dataclass, field, replace
+from typing import Self
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Bool, Float32, Int, Shaped
+
+from pallas_kernels.attention import PAGE_SIZE
+from pallas_kernels.attention.packing import Packing, PerRow, locate_tokens
+
+Hidden = Float32[Array, "tokens hidden"]
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class Batch:
+    """Sequences packed along one axis. Row r owns `lengths[r]` tokens from `starts[r]` on; the rest are padding.
+
+    A row of length 0 is padding too: it reads and writes nothing in the cache.
+    """
+
+    tokens: Int[Array, " tokens"]
+    positions: Int[Array, " tokens"]
+    """Each token's place in its sequence, or -1 for padding."""
+    pages: Int[Array, " tokens"]
+    """The page that takes each token's key and value, or -1 for padding."""
+    wanted: Bool[Array, " tokens"]
+    """Whether each token needs an output. The others, unless they are padding, only extend the cache."""
+
+    starts: Int[Array, " rows"]
+    lengths: Int[Array, " rows"]
+    context: Int[Array, " rows"]
+    """The number of each row's tokens that are already in the cache."""
+    page_table: Int[Array, "rows pages"]
+    initial_index: Int[Array, " rows"]
+    """The pool row that each lightning state comes from, or -1 for zeros."""
+    final_index: Int[Array, " rows"]
+    """The pool row that each lightning state goes to, or -1 for none."""
+    skipped: Int[Array, " rows"]
+    """The number of tokens at the start of each row that are not wanted."""
+
+    decode: bool = field(metadata={"static": True})
+    """Whether token r is row r's only token."""
+    lanes: int = field(default=1, metadata={"static": True})
+    """With no cache, the equal parts that the tokens can be cut into without cutting a sequence."""
+
+    @classmethod
+    def build(
+        cls,
+        tokens: Int[Array, " tokens"],
+        packing: Packing,
+        slots: PerRow,
+        *,
+        decode: bool,
+        targets: PerRow | None = None,
+    ) -> Self:
+        """Describe rows whose lightning states are in the pool rows `slots`, and stay there or go to `targets`."""
+        page_table, starts, lengths, context = packing
+        row, positions = locate_tokens(len(tokens), *packing.spans)
+        live = positions >= 0
+        return cls(
+            tokens=jnp.where(live, tokens, 0),
+            positions=positions,
+            pages=jnp.where(live, page_table[row, positions // PAGE_SIZE], -1),
+            wanted=live,
+            starts=starts,
+            lengths=lengths,
+            context=context,
+            page_table=page_table,
+            # A new sequence starts from zeros, whatever its slot held.
+            initial_index=jnp.where((lengths > 0) & (context > 0), slots, -1),
+            final_index=jnp.where(lengths > 0, slots if targets is None else targets, -1),
+            skipped=jnp.zeros_like(lengths),
+            decode=decode,
+        )
+
+    @classmethod
+    def whole(cls, tokens: Int[Array, "rows length"]) -> Self:
+        """Describe complete sequences of one length, to be run with no cache."""
+        rows, length = tokens.shape
+        return replace(cls.packed(tokens.ravel(), jnp.full(rows, length, jnp.int32)), lanes=rows)
+
+    @classmethod
+    def packed(cls, tokens: Int[Array, " tokens"], lengths: Int[Array, " rows"]) -> Self:
+        """The same for sequences of any lengths, laid end to end."""
+        zeros, starts = jnp.zeros_like(lengths), jnp.cumsum(lengths) - lengths
+        return cls.build(tokens, Packing(zeros[:, None] - 1, starts, lengths, zeros), zeros - 1, decode=False)
+
+    def ends_only(self, but: Bool[Array, " rows"] | bool = False) -> Self:
+        """The same batch with only each row's last token wanted, `but` for the rows that are marked."""
+        if self.decode:
+            return self
+        narrow = replace(self, skipped=jnp.where(but, 0, jnp.maximum(self.lengths - 1, 0)))
+        return replace(narrow, wanted=locate_tokens(len(self.tokens), *narrow.spans)[1] >= 0)
+
+    def in_full(self) -> Self:
+        """The same batch with every token wanted."""
+        return replace(self, wanted=self.positions >= 0, skipped=jnp.zeros_like(self.skipped))
+
+    def unpack(self, x: Shaped[Array, "tokens *rest"]) -> Shaped[Array, "lanes length *rest"]:
+        return x.reshape(self.lanes, -1, *x.shape[1:])
+
+    @property
+    def spans(self) -> tuple[PerRow, PerRow, PerRow]:
+        """The starts, lengths and contexts of the tokens that are wanted."""
+        return self.starts + self.skipped, self.lengths - self.skipped, self.context + self.skipped
+
+    @property
+    def last(self) -> Int[Array, " rows"]:
+        """The index of each row's last token."""
+        return jnp.clip(self.starts + self.lengths - 1, 0, self.tokens.shape[0] - 1)

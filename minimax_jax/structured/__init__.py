@@ -1,0 +1,1 @@
+"""Grammars, which hold a reply to a schema."""

@@ -1,0 +1,1 @@
+"""Each check gives one row of the report."""

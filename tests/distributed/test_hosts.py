@@ -1,0 +1,139 @@
+"""Processes of two CPU devices each, on loopback."""
+
+import json
+import os
+import socket
+import subprocess
+import sys
+
+import jax
+import numpy as np
+import pytest
+
+from convert import convert_checkpoint
+from minimax_jax import LLM, InputError, SamplingParams
+from tests.distributed.worker import use
+from tests.support import exhaustive, small_llm
+
+PATIENCE = 300
+
+
+@pytest.fixture
+def coordinator():
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        return f"127.0.0.1:{probe.getsockname()[1]}"
+
+
+@pytest.fixture
+def start():
+    started = []
+
+    def start(*arguments):
+        command, pipe = [sys.executable, "-m", "tests.distributed.worker", *map(str, arguments)], subprocess.PIPE
+        variables = os.environ | {"JAX_NUM_CPU_DEVICES": "2"}
+        started.append(subprocess.Popen(command, env=variables, stdin=pipe, stdout=pipe, stderr=pipe, errors="replace"))
+        return started[-1]
+
+    yield start
+    for process in started:
+        with process:
+            process.kill()
+
+
+@pytest.fixture
+def generate(start, coordinator, checkpoint):
+    def generate(process_id, *flags):
+        place = ["--coordinator", coordinator, "--num-processes", 2, "--process-id", process_id]
+        return start("command", "generate", checkpoint("m2"), "--dtype", "float32", *place, *flags)
+
+    return generate
+
+
+def finish(process):
+    out, err = process.communicate(timeout=PATIENCE)
+    return process.returncode, out, err
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("name", "orbax"), [("m2-fp8", True), *exhaustive(("hybrid", False), ("m3", False))])
+def test_two_processes_generate_what_one_device_does(checkpoint, start, coordinator, tmp_path, name, orbax):
+    folder = convert_checkpoint(checkpoint(name), tmp_path / "orbax") if orbax else checkpoint(name)
+    place = {"coordinator": coordinator, "num_processes": 2}
+    processes = [start("script", folder, json.dumps(place | {"process_id": each})) for each in range(2)]
+    alone = small_llm(folder)
+    expected, whole = (
+        use(alone),
+        sum(weight.nbytes for weight in jax.tree.leaves(alone._engine.runner.programs.weights)),
+    )
+
+    results = [finish(process) for process in processes]
+    assert [code for code, _, _ in results] == [0, 0], results
+    leader, follower = (json.loads(out.splitlines()[-1]) for _, out, _ in results)
+    assert leader["tokens"] == expected["tokens"]
+    np.testing.assert_allclose(leader["logits"], expected["logits"], atol=1e-4)
+    assert "Call follow() here" in follower["refusal"]
+    # Half, and the small weights that every device has.
+    assert leader["bytes"] == follower["bytes"] < 0.6 * whole
+
+
+def test_the_command_prints_the_reply_in_process_0_alone(generate, checkpoint):
+    processes = [generate(0, "--prompt", "Hi", "--raw", "--max-tokens", 8, "--temperature", 0), generate(1)]
+    llm = small_llm(checkpoint("m2"))
+    expected = llm.generate("Hi", SamplingParams(temperature=0, max_tokens=8))
+    (code, out, err), (their_code, their_out, their_err) = map(finish, processes)
+    assert (code, their_code) == (0, 0), (err, their_err)
+    assert (out, their_out) == (expected[0].outputs[0].text + "\n", "")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("victim", [0, 1])
+def test_when_one_dies_the_other_exits_with_a_message(generate, victim):
+    endless = ["--prompt", "Hi", "--max-tokens", 10**6, "--ignore-eos"]
+    processes = [generate(0, *endless), generate(1)]
+    assert processes[0].stdout.read(1), finish(processes[0])
+    processes[victim].kill()
+    code, _, err = finish(processes[1 - victim])
+    assert code != 0
+    assert f"error: Process {1 - victim} is stopping, because process {victim} has died." in err
+    assert "Traceback" not in err
+
+
+def test_processes_that_disagree_both_say_on_what(generate):
+    processes = [generate(0, "--prompt", "Hi"), generate(1, "--max-model-len", 99)]
+    for code, _, err in map(finish, processes):
+        assert code != 0
+        assert "max_model_len is None in process 0, but 99 in process 1" in err
+
+
+def test_an_error_while_one_loads_reaches_the_other(generate):
+    processes = [generate(0, "--prompt", "Hi" * 99, "--max-model-len", 99), generate(1, "--max-model-len", 99)]
+    (code, _, _), (their_code, _, their_err) = map(finish, processes)
+    assert 0 not in (code, their_code)
+    assert "because process 0 failed (InputError" in their_err
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"num_processes": 2}, "Give coordinator and process_id too"),
+        ({"coordinator": "127.0.0.1", "num_processes": 2, "process_id": 0}, "must be HOST:PORT"),
+        ({"coordinator": "127.0.0.1:1", "num_processes": 2, "process_id": 2}, "count up to 1"),
+        ({"coordinator": "127.0.0.1:1", "num_processes": 2, "process_id": 0}, "JAX has already started"),
+    ],
+)
+def test_bad_settings_are_refused(checkpoint, options, message):
+    jax.devices()
+    with pytest.raises(InputError, match=message):
+        LLM(checkpoint("m2"), **options)
+
+
+def test_a_port_in_use_is_named(generate, coordinator):
+    with socket.create_server(("127.0.0.1", int(coordinator.split(":")[1]))):
+        code, _, err = finish(generate(0, "--prompt", "Hi"))
+    assert code == 1
+    assert f"cannot listen at {coordinator}" in err
+
+
+def test_a_process_alone_has_none_to_follow(checkpoint):
+    with pytest.raises(InputError, match="This one takes the requests"):
+        small_llm(checkpoint("m2")).follow()

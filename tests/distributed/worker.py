@@ -1,0 +1,40 @@
+"""One of a test's processes. Its arguments are `command ARGUMENTS...` or `script MODEL OPTIONS_AS_JSON`."""
+
+import functools
+import json
+import sys
+
+import numpy as np
+from jax._src.lib import _jax
+
+from minimax_jax import InputError, SamplingParams
+from minimax_jax.cli import main
+from tests.support import greedy, random_prompts, small_llm, token_ids
+
+
+def use(llm):
+    """Every kind of program: prefill, decode, the penalties' history, and the scoring of a prompt."""
+    prompts = random_prompts([70, 5, 33])
+    params = [greedy(10), greedy(10, repetition_penalty=1.5), SamplingParams(seed=1, max_tokens=10, ignore_eos=True)]
+    return {"tokens": token_ids(llm.generate(prompts, params)), "logits": llm.logits(list(range(9)))[:, :8].tolist()}
+
+
+def script(model, options):
+    llm = small_llm(model, tensor_parallel_size=None, **json.loads(options))
+    held = [shard.data for weight in llm._engine.runner.programs.weights for shard in weight.addressable_shards]
+    found = {"bytes": sum(np.asarray(part).nbytes for part in held)}
+    try:
+        found |= use(llm)
+    except InputError as refusal:
+        found["refusal"] = str(refusal)
+        llm.follow()
+    print(json.dumps(found))
+
+
+if __name__ == "__main__":
+    # Gloo would listen at the address of this machine's name.
+    _jax.make_gloo_tcp_collectives = functools.partial(_jax.make_gloo_tcp_collectives, hostname="127.0.0.1")
+    if sys.argv.pop(1) == "command":
+        main()
+    else:
+        script(*sys.argv[1:])

@@ -1,0 +1,238 @@
+"""Both versions of the matmul ops against a float64 loop.
+
+`python -m tests.pallas_kernels.matmul.test_matmul` prints their errors.
+"""
+
+import contextlib
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+from pallas_kernels import dispatch
+from pallas_kernels.matmul import MLPWeights, QuantizedWeight, SwiGLU, linear, mlp, routed_mlp
+from pallas_kernels.matmul.tiles import TILES
+from tests.interpreter import needs_pallas, race_free
+from tests.pallas_kernels.forms import gpu_forms
+
+both = pytest.mark.parametrize(
+    "kernels", ["xla", pytest.param("pallas", marks=[pytest.mark.interpreted, needs_pallas])]
+)
+
+BOUND, FP8_PRODUCT_BOUND, FP8_MLP_BOUND = 0.005, 0.03, 0.06
+SILU, CLAMPED = SwiGLU(), SwiGLU(alpha=1.702, limit=1.5, offset=1.0)
+FP8 = "FP8 blocks"
+BLOCKS = {FP8: (128, 128), "MXFP8": (1, 32), "NVFP4": (1, 16)}
+E4M3 = jnp.float8_e4m3fn
+E2M1 = np.array([0, 0.5, 1, 1.5, 2, 3, 4, 6, -0.0, -0.5, -1, -1.5, -2, -3, -4, -6])
+
+
+@pytest.fixture(autouse=True, scope="module")
+def _small_gpu():
+    """On this, small arrays make blocks take several items, reuse stages, split columns and leave a band short."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(dispatch, "multiprocessors", lambda: 3)
+        for name, value in {"most_stages": 2, "least_split": 128, "band": 5}.items():
+            patch.setattr(TILES, name, value)
+        jax.clear_caches()
+        yield
+    jax.clear_caches()
+
+
+def exact(weight):
+    if not isinstance(weight, QuantizedWeight):
+        return np.float64(weight)
+    values, scales, divisor = jax.tree.map(np.asarray, weight)
+    if values.dtype == np.uint8:
+        values = np.stack([E2M1[values % 16], E2M1[values // 16]], -1).reshape(len(values), -1) / divisor[0]
+    return np.float64(values) * np.kron(np.float64(scales), np.ones(np.array(values.shape) // scales.shape))
+
+
+def to_fp8(x, group):
+    groups = x.reshape(-1, group)
+    scales = np.maximum(np.abs(groups).max(1, keepdims=True), 1e-20) / 448
+    return (np.float64((groups / scales).astype(E4M3)) * scales).reshape(x.shape)
+
+
+def mlp_loop(x, weights, activation, groups=None):
+    """With `groups`, the inputs and the activations are rounded to FP8."""
+    x = to_fp8(np.float64(x), groups[0]) if groups else np.float64(x)
+    limit = activation.limit or np.inf
+    gate, up = np.minimum(x @ exact(weights.gate).T, limit), np.clip(x @ exact(weights.up).T, -limit, limit)
+    activations = gate / (1 + np.exp(-activation.alpha * gate)) * (up + activation.offset)
+    return (to_fp8(activations, groups[1]) if groups else activations) @ exact(weights.down).T
+
+
+def routed_loop(x, experts, routing_weights, weights, activation, groups=None):
+    out = np.zeros(x.shape)
+    for expert in range(weights.gate.shape[0]):
+        tokens, places = np.nonzero(experts == expert)
+        if len(tokens):
+            outputs = mlp_loop(x[tokens], one(weights, expert), activation, groups)
+            np.add.at(out, tokens, routing_weights[tokens, places, None] * outputs)
+    return out
+
+
+def one(stacks, expert=0):
+    return jax.tree.map(lambda stack: stack[expert], stacks)
+
+
+def stacks(name, hidden, width, count=3):
+    rng = np.random.default_rng(0)
+
+    def stack(rows, columns):
+        values, size = rng.normal(size=(count, rows, columns)), columns**-0.5
+        if name not in BLOCKS:
+            return (values * size).astype(name)
+        block = np.gcd(BLOCKS[name], (rows, columns))
+        scales = 2 ** rng.uniform(-1.5, 1, (count, rows // block[0], columns // block[1]))
+        if name == "NVFP4":
+            codes = rng.integers(0, 256, (count, rows, columns // 2), np.uint8)
+            return QuantizedWeight(codes, scales.astype(E4M3), np.float32(rng.uniform(2, 4, (count, 1)) / size))
+        return QuantizedWeight(values.astype(E4M3), (scales * size).astype("f4" if name == FP8 else jnp.float8_e8m0fnu))
+
+    return MLPWeights(stack(width, hidden), stack(width, hidden), stack(hidden, width))
+
+
+def draw(tokens, hidden, dtype=jnp.bfloat16):
+    """Each 128 columns have a peak of their own, so that a scale from the wrong ones shows.
+
+    The peaks' digits are prime. Otherwise values fall midway between FP8 neighbours, where either would be right.
+    """
+    rng = np.random.default_rng(tokens)
+    peaks = rng.choice([101, 127, 151, 199, 251], (tokens, hidden // 128)) / 64
+    x = np.clip(rng.normal(size=(tokens, hidden)) / 3, -1, 1) * peaks.repeat(128, 1)
+    x[:, ::128] = peaks
+    return x.astype(dtype)
+
+
+def poisoned(x, experts, weights):
+    """The arguments of `routed_mlp`, with NaN in each token, share and expert that no choice in the stack needs."""
+    count = weights.gate.shape[0]
+    here, unused = (experts >= 0) & (experts < count), ~np.isin(np.arange(count), experts)
+    x, weights = x.copy(), jax.tree.map(np.copy, weights)
+    x[~here.any(1)] = np.nan
+    for stack in jax.tree.leaves(weights):
+        stack[unused] = 255 if stack.dtype == np.uint8 else np.nan
+    routing_weights = np.where(here, np.random.default_rng(0).uniform(0.2, 1, experts.shape), np.nan)
+    return x, experts, np.float32(routing_weights), weights
+
+
+def run(op, kernels, *arguments, launches=None, **options):
+    with race_free() if kernels == "pallas" else contextlib.nullcontext() as launched:
+        out = np.asarray(op(*arguments, kernels=kernels, **options))
+    assert out.dtype == np.float32
+    assert kernels == "xla" or launches in (None, len(launched))
+    return out
+
+
+def error(actual, expected):
+    assert actual.shape == expected.shape
+    return np.linalg.norm(actual - expected) / np.linalg.norm(expected)
+
+
+ROUTINGS = {
+    "random": np.random.default_rng(0).integers(0, 3, (37, 2)),
+    "empty experts": np.random.default_rng(1).choice([0, 2], (37, 2)),
+    "all on one expert": np.full((37, 2), 1),
+    "some elsewhere": np.vstack([[-1, 3], np.random.default_rng(2).integers(-3, 6, (36, 2))]),
+}
+
+
+@both
+@pytest.mark.parametrize("routing", ROUTINGS)
+def test_any_routing_is_two_launches_and_nothing_unused_reaches_the_result(routing, kernels):
+    arguments = poisoned(draw(37, 128), ROUTINGS[routing], stacks("bfloat16", 128, 192))
+    out = run(routed_mlp, kernels, *arguments, total_experts=12, launches=2)
+    assert error(out, routed_loop(*arguments, SILU)) < BOUND
+
+
+@both
+def test_no_choice_in_the_stack_gives_zeros(kernels):
+    arguments = poisoned(draw(37, 128), np.full((37, 2), -1), stacks("bfloat16", 128, 192))
+    assert not run(routed_mlp, kernels, *arguments, total_experts=12).any()
+
+
+# A width of 192 cuts FP8 blocks in half, as M2's would be over eight devices, and leaves the last item a slab short.
+FORMATS = {
+    "float16": (jnp.float16, [[2, 5, 0, -1]], 128, 64),
+    FP8: (jnp.bfloat16, ROUTINGS["random"][:11], 384, 192),
+    "MXFP8": (jnp.bfloat16, ROUTINGS["some elsewhere"][:11], 128, 192),
+    "NVFP4": (jnp.float16, ROUTINGS["empty experts"][:11], 256, 64),
+}
+
+
+@both
+@pytest.mark.parametrize("name", FORMATS)
+def test_every_format_with_the_clamped_activation(name, kernels):
+    dtype, experts, hidden, width = FORMATS[name]
+    arguments = poisoned(draw(len(experts), hidden, dtype), np.array(experts), stacks(name, hidden, width))
+    assert error(run(routed_mlp, kernels, *arguments, CLAMPED), routed_loop(*arguments, CLAMPED)) < BOUND
+
+
+@both
+def test_fp8_activations_in_large_tiles_on_a_device_with_some_of_the_experts(kernels):
+    experts = np.random.default_rng(0).choice([0, 2, 9], (301, 2), p=[0.25, 0.05, 0.7])
+    x = draw(301, 256)
+    x[np.nonzero(experts == 0)[0][0]] = 0
+    arguments = poisoned(x, experts, stacks(FP8, 256, 256))
+    out = run(routed_mlp, kernels, *arguments, total_experts=12, fp8_activations=True, launches=3)
+    assert error(out, routed_loop(*arguments, SILU, groups=(128, 128))) < BOUND
+    assert BOUND < error(out, routed_loop(*arguments, SILU)) < FP8_MLP_BOUND
+
+
+@both
+@pytest.mark.parametrize("fp8_activations", [False, True])
+def test_a_narrow_dense_mlp_that_is_split_along_its_columns(fp8_activations, kernels):
+    x, weights = draw(3, 384), one(stacks(FP8, 384, 64))
+    out = run(mlp, kernels, x, weights, CLAMPED, fp8_activations=fp8_activations)
+    assert error(out, mlp_loop(x, weights, CLAMPED, (128, 64) if fp8_activations else None)) < BOUND
+
+
+@both
+@pytest.mark.parametrize(("name", "tokens", "rows"), [("MXFP8", 1, 64), ("NVFP4", 259, 256)])
+def test_a_quantized_projection(name, tokens, rows, kernels):
+    x, weight = draw(tokens, 512), one(stacks(name, 512, rows, 1).up)
+    assert error(run(linear, kernels, x, weight, launches=1), np.float64(x) @ exact(weight).T) < BOUND
+
+
+@both
+def test_a_projection_of_fp8_activations_is_within_half_a_step_of_each(kernels):
+    x, weight = draw(50, 256), one(stacks(FP8, 256, 256).up)
+    out, x, weight = run(linear, kernels, x, weight, fp8_activations=True), np.float64(x), exact(weight)
+    assert error(out, to_fp8(x, 128) @ weight.T) < BOUND < error(out, x @ weight.T) < FP8_PRODUCT_BOUND
+    assert (np.abs(out - x @ weight.T) < np.abs(x) @ np.abs(weight).T / 16).all()
+
+
+@both
+def test_the_gradient_matches_the_loops_finite_differences(kernels):
+    x, experts, routing_weights, weights = poisoned(draw(37, 128), ROUTINGS["random"], stacks("bfloat16", 128, 192))
+    d_out = np.random.default_rng(0).normal(size=x.shape)
+
+    def loss(primals):
+        x, routing_weights, weights = primals
+        return (routed_mlp(x, experts, routing_weights, weights, total_experts=12, kernels=kernels) * d_out).sum()
+
+    leaves, tree = jax.tree.flatten((x, routing_weights, weights))
+    for index, gradient in enumerate(jax.tree.leaves(jax.jit(jax.grad(loss))((x, routing_weights, weights)))):
+        step = np.float64(gradient) * 1e-6
+        ends = []
+        for moved in (np.float64(leaves[index]) + step, np.float64(leaves[index]) - step):
+            first, *rest = tree.unflatten([*leaves[:index], moved, *leaves[index + 1 :]])
+            ends.append((routed_loop(first, experts, *rest, SILU) * d_out).sum())
+        assert step.any()
+        assert (ends[0] - ends[1]) / 2 == pytest.approx((step * np.float64(gradient)).sum(), rel=0.01)
+
+
+@gpu_forms()
+def print_errors():
+    for name, fp8 in [*((name, False) for name in ("bfloat16", *FORMATS)), (FP8, True)]:
+        x = draw(37, 512, jnp.float16 if name == "float16" else jnp.bfloat16)
+        arguments = poisoned(x, ROUTINGS["random"], stacks(name, 512, 256))
+        outs = [run(routed_mlp, kernels, *arguments, fp8_activations=fp8) for kernels in ("xla", "pallas")]
+        print(name, "with FP8 activations" * fp8, *(f"{error(out, routed_loop(*arguments, SILU)):.1e}" for out in outs))
+
+
+if __name__ == "__main__":
+    print_errors()
