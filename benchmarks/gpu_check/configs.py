@@ -110,7 +110,7 @@ def one_share(family: Family, mixers: tuple[Mixer, ...]) -> RandomWeights:
     config = replace(parse_config(family.small), mixers=mixers, dense_layers=())
     if not clock.on_gpu():
         config = replace(config, nvfp4_experts=family.released.get("nvfp4_experts", config.nvfp4_experts))
-        return RandomWeights(config, expected_tensors(config), GenerationConfig(), None)
+        return RandomWeights.of(config)
     return _cut(replace(config, **family.released, sparse=config.sparse and replace(config.sparse, top_blocks=16)))
 
 

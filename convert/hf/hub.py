@@ -4,7 +4,7 @@ import logging
 import os
 import re
 from collections.abc import Callable
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
 from typing import Literal, NamedTuple
 
@@ -15,7 +15,6 @@ from convert.hf.shards import INDEX_FILE, SINGLE_FILE, ShardTensor, read_headers
 from convert.io.files import StrPath
 from convert.io.workers import workers
 
-Source = StrPath
 Check = Callable[[Path], object]
 
 _HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*", re.ASCII)
@@ -24,7 +23,7 @@ _REVISION = re.compile(r"[^\s/.][^\s/]*(/[^\s/.][^\s/]*)*")
 logger = logging.getLogger(__name__)
 
 
-def locate(source: Source, check: Check, revision: str | None = None) -> Path:
+def locate(source: StrPath, check: Check, revision: str | None = None) -> Path:
     """The folder that `source` names, downloaded if need be. Only a string can be a Hub id.
 
     A download calls `check` once its folder has the config and the index, so that it can be refused before the weights.
@@ -32,7 +31,7 @@ def locate(source: Source, check: Check, revision: str | None = None) -> Path:
     return local_folder(source, revision) or _download(Repository(os.fspath(source), revision), check, "weights")
 
 
-def locate_settings(source: Source, revision: str | None = None) -> Path:
+def locate_settings(source: StrPath, revision: str | None = None) -> Path:
     """As `locate`, but a download stops at the config, the tokenizer and the other small files."""
     if folder := local_folder(source, revision):
         return folder
@@ -49,7 +48,7 @@ class Headers(NamedTuple):
     """Fetches the shards that the cache lacks, from the same commit."""
 
 
-def locate_headers(source: Source, check: Check, revision: str | None = None) -> Headers:
+def locate_headers(source: StrPath, check: Check, revision: str | None = None) -> Headers:
     """As `locate`, but only the header is fetched of a shard that the cache lacks. `check` sees local folders too."""
     if folder := local_folder(source, revision):
         check(folder)
@@ -61,6 +60,7 @@ def locate_headers(source: Source, check: Check, revision: str | None = None) ->
     size = sum(tensor.spec.nbytes for header in remote.values() for tensor in header.values())
     tensors = read_headers(folder, remote)
 
+    @cache  # Each load of one checkpoint asks for this.
     def download() -> None:
         repository.fetch(folder, absent)
         if read_headers(folder) != tensors:
@@ -75,7 +75,7 @@ def refuse_revision(path: Path, revision: str | None) -> None:
         raise CheckpointError(f"revision is for a Hub id, and {path} is on this machine. Leave revision out.")
 
 
-def local_folder(source: Source, revision: str | None) -> Path | None:
+def local_folder(source: StrPath, revision: str | None) -> Path | None:
     """The folder that `source` names, or None if it is a Hub id."""
     if not os.fspath(source):
         raise CheckpointError("The checkpoint's name is empty. Give a folder or a Hub id (owner/name).")

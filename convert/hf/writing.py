@@ -27,7 +27,7 @@ def by_layer(names: Iterable[str]) -> dict[str | None, list[str]]:
 def write_shards(folder: Path, shards: Iterable[Mapping[str, np.ndarray]], count: int) -> None:
     weight_map: dict[str, str] = {}
     total_size = 0
-    numbers = itertools.count(1)
+    numbers = itertools.count(1)  # `enumerate` would keep the last shard alive.
     for tensors in shards:
         file = f"model-{next(numbers):05}-of-{count:05}.safetensors"
         _save(folder / file, dict(tensors))

@@ -19,6 +19,7 @@ from convert.orbax.journal import Recipe
 from convert.orbax.layout import METADATA_FILE, Layout
 from convert.orbax.reading import SET_ASIDE, STATE
 from convert.tensors.fp8 import QUANTIZATION_CONFIG
+from convert.tensors.specs import TensorSpec
 from convert.tensors.table import quantized_tensors
 
 Quantize = Literal["fp8"]
@@ -64,10 +65,14 @@ def plan_arrays(headers: Headers, quantize: Quantize | None) -> ArrayPlan:
         tensors = quantized_tensors(as_fp8(config), tensors)
         files[CONFIG_FILE] = encode_json(read_raw_config(origin) | {"quantization_config": QUANTIZATION_CONFIG})
 
-    groups = {STATE: tensors, SET_ASIDE: weights.set_aside}
-    layouts = {f"{group}/{name}": Layout.choose(spec) for group in groups for name, spec in groups[group].items()}
+    layouts = choose_layouts(tensors, weights.set_aside)
     digest = hashlib.sha256(b"".join(path.encode() + layouts[path].metadata() for path in sorted(layouts)))
     return ArrayPlan(weights, layouts, files, Recipe(quantize, fingerprints(headers), digest.hexdigest()))
+
+
+def choose_layouts(tensors: Mapping[str, TensorSpec], set_aside: Mapping[str, TensorSpec]) -> dict[str, Layout]:
+    groups = {STATE: tensors, SET_ASIDE: set_aside}
+    return {f"{group}/{name}": Layout.choose(spec) for group in groups for name, spec in groups[group].items()}
 
 
 def fingerprints(headers: Headers) -> dict[str, str | None]:

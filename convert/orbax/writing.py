@@ -16,8 +16,8 @@ from convert.io.workers import Progress, in_order, workers
 from convert.orbax.journal import Journal
 from convert.orbax.layout import METADATA_FILE, Layout, Piece, checksum
 from convert.orbax.metadata import orbax_files
-from convert.orbax.plan import ArrayPlan
-from convert.orbax.reading import SET_ASIDE, STATE, write_manifest
+from convert.orbax.plan import ArrayPlan, choose_layouts
+from convert.orbax.reading import write_manifest
 from convert.tensors.fp8 import SCALE, Quantizer
 from convert.tensors.specs import Index
 from convert.tensors.weights import Weights
@@ -50,8 +50,7 @@ def save_checkpoint(
     destination: Path, weights: Weights, files: Mapping[str, bytes], base: Mapping[str, Any] | None = None
 ) -> None:
     """The folder appears only when it is whole. With `base`, it is an adapter of the model that that describes."""
-    groups = {STATE: weights.tensors, SET_ASIDE: weights.set_aside}
-    layouts = {f"{group}/{name}": Layout.choose(spec) for group in groups for name, spec in groups[group].items()}
+    layouts = choose_layouts(weights.tensors, weights.set_aside)
     with staged(destination) as folder, workers() as pool:
         checksums = {}
         for path, layout in layouts.items():
