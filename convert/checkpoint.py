@@ -1,5 +1,6 @@
 """An open checkpoint, whichever format it is in."""
 
+import logging
 import os
 from collections.abc import Callable, Mapping
 from concurrent.futures import Executor, ThreadPoolExecutor
@@ -12,19 +13,22 @@ from convert.config.dialects import parse_config
 from convert.config.generation import GenerationConfig, read_generation_config
 from convert.config.json_object import JsonObject
 from convert.config.model import ModelConfig
-from convert.errors import CheckpointError
+from convert.errors import CheckpointError, first_few
 from convert.hf.files import read_raw_config
 from convert.hf.hub import local_folder, locate_headers
 from convert.hf.shards import read_headers
 from convert.hf.weights import HuggingFaceWeights, check_before_download
 from convert.io.files import StrPath
 from convert.lora.adapters import AdaptedWeights
-from convert.orbax.reading import MANIFEST_FILE, OrbaxWeights, is_orbax, read_manifest
+from convert.orbax.identity import tensor_checksums
+from convert.orbax.reading import MANIFEST_FILE, OrbaxWeights, check_small_files, is_orbax, read_manifest
 from convert.tensors.specs import Index, TensorSpec
 from convert.tensors.weights import Weights, fingerprint
 
 # One thread cannot keep a fast disk busy.
 _READERS = 8
+
+logger = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -92,6 +96,8 @@ def inspect_checkpoint(
         return Checkpoint(config, read_generation_config(folder), folder, released, headers.download)
     # The manifest comes first, since a newer format may have a config that this version would misjudge.
     manifest = read_manifest(folder) if is_orbax(folder) else None
+    if manifest is not None:
+        check_small_files(folder, manifest)
     config = parse_config(read_raw_config(folder))
     weights: Weights
     if manifest is None:
@@ -116,12 +122,23 @@ def _open_base(folder: Path, described: JsonObject) -> tuple[Weights, str]:
             if is_orbax(Path(place)) and "base" in read_manifest(Path(place)):
                 raise CheckpointError(f"{place} is an adapter too.")
             base = open_checkpoint(name, revision=commit or None)._weights
-            if fingerprint(base) == described.get("fingerprint"):
+            if not (difference := _difference(base, described, folder)):
                 return base, place
-            cause = f"{place} has other weights than those it was trained on."
+            cause = f"{place} has other weights than those it was trained on: {difference}."
         except CheckpointError as error:
             cause = str(error)
     raise CheckpointError(
         f"{folder} is an adapter, and its base model cannot be used. {cause} Put the model back, or give its folder "
         f"or Hub id under base.places in the adapter's {MANIFEST_FILE}."
     )
+
+
+def _difference(base: Weights, described: JsonObject, adapter: Path) -> str | None:
+    if "checksums" in described:
+        recorded, found = described.section("checksums"), tensor_checksums(base)
+        changed = sorted(name for name in {*recorded, *found} if recorded.get(name) != found.get(name))
+        return f"see {first_few(changed)}" if changed else None
+    if fingerprint(base) != described.get("fingerprint"):
+        return "its fingerprint differs"
+    logger.warning("%s records only a sample of its base's weights, so not every change to them would show.", adapter)
+    return None

@@ -1,5 +1,6 @@
 """From any checkpoint back to the released Hugging Face layout, a shard at a time."""
 
+import json
 import logging
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -8,14 +9,24 @@ import numpy as np
 
 from convert.checkpoint import open_checkpoint
 from convert.config.model import ModelConfig
+from convert.hf.code import without_missing_code
+from convert.hf.files import CONFIG_FILE
 from convert.hf.writing import write_shards
-from convert.io.files import StrPath
+from convert.io.files import StrPath, encode_json
 from convert.io.space import format_size, require_space
-from convert.io.staging import check_destination, resolve_destination, staged, write_durably, writing_to
+from convert.io.staging import (
+    check_destination,
+    remove_abandoned,
+    resolve_destination,
+    staged,
+    write_durably,
+    writing_to,
+)
 from convert.io.workers import Progress, workers
 from convert.lora.adapters import AdaptedWeights
 from convert.tensors.names import full_name, is_stacked
 from convert.tensors.specs import TensorSpec
+from convert.tensors.table import number_format
 from convert.tensors.weights import Weights, whole
 from convert.tuning import merged, small_files
 
@@ -49,10 +60,13 @@ def export_checkpoint(
     destination, report = resolve_destination(destination), progress or (lambda done, total: None)
     with writing_to(destination):
         check_destination(destination)
+        remove_abandoned(destination)
     checkpoint = open_checkpoint(source, revision=revision)
     if isinstance(checkpoint._weights, AdaptedWeights):
         checkpoint = merged(checkpoint, "Merging the adapter")
     weights = checkpoint._weights
+    files = without_missing_code(small_files(checkpoint))
+    files[CONFIG_FILE] = _with_skip_list(files[CONFIG_FILE], checkpoint.config, weights)
     shards = _in_shards(_released(checkpoint.config, weights))
     done, total = 0, sum(tensor.spec.nbytes for shard in shards for tensor in shard)
     require_space({"the result": (destination, total)})
@@ -67,10 +81,23 @@ def export_checkpoint(
     with staged(destination) as folder, workers() as pool:
         folder.mkdir()
         write_shards(folder, map(read, shards), len(shards))
-        for name, contents in small_files(checkpoint).items():
+        for name, contents in files.items():
             write_durably(folder / name, contents)
         report(done, total)
     return destination
+
+
+def _with_skip_list(contents: bytes, config: ModelConfig, weights: Weights) -> bytes:
+    """Other engines take each matrix of a quantized model for a quantized one, unless its config lists it."""
+    raw = json.loads(contents)
+    settings = raw.get("quantization_config")
+    if not settings or settings.get("modules_to_not_convert") or settings.get("ignored_layers"):
+        return contents
+    matrices = [name for name, spec in weights.tensors.items() if name.endswith(".weight") and len(spec.shape) > 1]
+    plain = [full_name(config, name) for name in matrices if not number_format(name, weights.tensors.__contains__)]
+    plain += [name for name, spec in weights.set_aside.items() if name.endswith(".weight") and len(spec.shape) == 2]
+    settings["modules_to_not_convert"] = sorted({"lm_head", *(name.removesuffix(".weight") for name in plain)})
+    return encode_json(raw)
 
 
 def _released(config: ModelConfig, weights: Weights) -> list[_Released]:

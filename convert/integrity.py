@@ -1,6 +1,5 @@
 """Checking every byte of a converted checkpoint against the checksums in its manifest."""
 
-import hashlib
 import os
 import re
 from collections.abc import Iterator
@@ -14,7 +13,16 @@ from convert.errors import CheckpointError, first_few
 from convert.io.files import StrPath
 from convert.io.workers import Progress, in_order, workers
 from convert.orbax.layout import METADATA_FILE, Layout, Piece, checksum
-from convert.orbax.reading import MANIFEST_FILE, SET_ASIDE, STATE, StoredArray, damaged, is_orbax, read_manifest
+from convert.orbax.reading import (
+    MANIFEST_FILE,
+    SET_ASIDE,
+    STATE,
+    StoredArray,
+    damaged,
+    file_checksum,
+    is_orbax,
+    read_manifest,
+)
 
 _INNER_PATH = re.compile(r"(\w+/)?\w[\w.]*")
 
@@ -43,7 +51,7 @@ def check_checkpoint(folder: StrPath, *, progress: Progress | None = None) -> No
             faults[path] = f"its {METADATA_FILE} is missing or unreadable"
     found = dict(_array_checksums(folder, layouts, faults, progress or (lambda done, total: None)))
     for path in recorded:
-        if path not in faults and (found.get(path) or _file_checksum(folder / path)) != recorded.get(path):
+        if path not in faults and (found.get(path) or file_checksum(folder / path)) != recorded.get(path):
             faults[path] = "it is not what was written" if (folder / path).exists() else "it is missing"
     if faults:
         raise damaged(folder, first_few((f"{path} ({fault})" for path, fault in faults.items()), limit=20))
@@ -79,10 +87,3 @@ def _read_crcs(array: Path, piece: Piece) -> bytes | str:
     except OSError as error:
         return "is missing" if isinstance(error, FileNotFoundError) else f"cannot be read: {error.strerror}"
     return piece.verify(contents) or "fails its checksum"
-
-
-def _file_checksum(path: Path) -> str | None:
-    try:
-        return hashlib.sha256(path.read_bytes()).hexdigest()
-    except OSError:
-        return None

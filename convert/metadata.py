@@ -15,7 +15,7 @@ from convert.errors import CheckpointError
 from convert.hf.files import read_raw_config
 from convert.hf.hub import locate_settings, refuse_revision
 from convert.io.files import StrPath, read_json
-from convert.orbax.reading import is_orbax
+from convert.orbax.reading import check_small_files, is_orbax, read_manifest
 from convert.tensors.specs import TensorSpec
 from convert.tensors.table import expected_tensors
 
@@ -48,6 +48,8 @@ def open_metadata(source: StrPath, revision: str | None = None) -> Metadata:
         return Metadata.of(parse_config(read_json(path)))
 
     folder = locate_settings(source, revision)
+    if is_orbax(folder):
+        check_small_files(folder, read_manifest(folder))
     config, generation = parse_config(read_raw_config(folder)), read_generation_config(folder)
     if is_orbax(folder) or any(folder.glob("*.safetensors")):
         try:

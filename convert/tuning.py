@@ -1,5 +1,6 @@
 """The checkpoints that fine-tuning starts from and ends with. None of this reads a weight before it is wanted."""
 
+import json
 import logging
 import os
 from collections.abc import Mapping
@@ -7,20 +8,28 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from convert.checkpoint import Checkpoint
-from convert.hf.files import CONFIG_FILE, read_companions
-from convert.io.files import StrPath, read_file
+from convert.hf.code import read_small_files
+from convert.hf.files import CONFIG_FILE
+from convert.io.files import StrPath, encode_json
 from convert.io.space import format_size
 from convert.lora.adapters import AdaptedWeights, NewAdapter
 from convert.lora.merging import MergedWeights, without_quantization
+from convert.orbax.identity import tensor_checksums
 from convert.orbax.writing import save_checkpoint
-from convert.tensors.weights import Overlay, Weights, fingerprint
+from convert.tensors.weights import Overlay, Weights
 
 logger = logging.getLogger(__name__)
 
 
-def identify(checkpoint: Checkpoint) -> str:
-    return fingerprint(checkpoint._weights)
+def identify(checkpoint: Checkpoint) -> dict[str, str]:
+    """A checksum of every tensor that is stored for it, an adapter's included."""
+    weights = checkpoint._weights
+    weights = weights.source if isinstance(weights, MergedWeights) else weights
+    parts = [weights.base, weights.adapter] if isinstance(weights, AdaptedWeights) else [weights]
+    return {name: checksum for part in parts for name, checksum in tensor_checksums(part).items()}
 
 
 def with_new_adapter(checkpoint: Checkpoint, source: StrPath, rank: int, seed: int) -> Checkpoint:
@@ -44,17 +53,40 @@ def merged(checkpoint: Checkpoint, reason: str) -> Checkpoint:
 
 def small_files(checkpoint: Checkpoint) -> dict[str, bytes]:
     """The config, the tokenizer and the others, to go with these weights."""
-    files = {CONFIG_FILE: read_file(checkpoint.folder / CONFIG_FILE), **read_companions(checkpoint.folder)}
+    files = read_small_files(checkpoint.folder)
     return without_quantization(files) if isinstance(checkpoint._weights, MergedWeights) else files
 
 
-def save_tuned(checkpoint: Checkpoint, trained: Mapping[str, Any], destination: Path) -> None:
-    """An adapter alone, if the checkpoint has one, and otherwise the whole model with these tensors replaced."""
+def save_tuned(
+    checkpoint: Checkpoint,
+    identity: Mapping[str, str],
+    trained: Mapping[str, Any],
+    dtypes: Mapping[str, Any],
+    destination: Path,
+) -> None:
+    """An adapter alone, if the checkpoint has one, and otherwise the whole model with the trained tensors replaced.
+
+    `identity` is what `identify` gave before training. `dtypes` are those that the model computes with, and so the ones
+    in which it gives the loss that was measured.
+    """
     weights, files = checkpoint._weights, small_files(checkpoint)
     if isinstance(weights, AdaptedWeights):
-        save_checkpoint(destination, Overlay(trained), files, weights.describe_base(destination))
+        checksums = {name: identity[name] for name in weights.base.tensors}
+        base = {"places": weights.places(destination), "checksums": checksums}
+        save_checkpoint(destination, Overlay(trained), files, base)
     else:
-        save_checkpoint(destination, Overlay(trained, weights), files)
+        files[CONFIG_FILE] = _with_dtype(files[CONFIG_FILE], np.dtype(dtypes["embed_tokens.weight"]).name)
+        save_checkpoint(destination, Overlay(trained, weights, dtypes), files)
+
+
+def _with_dtype(config: bytes, dtype: str) -> bytes:
+    """transformers would cast an export back to the dtype that its config names."""
+    raw = json.loads(config)
+    sections = (raw, raw.get("text_config") or {})
+    stale = [(each, key) for each in sections for key in ("dtype", "torch_dtype") if each.get(key, dtype) != dtype]
+    for section, key in stale:
+        section[key] = dtype
+    return encode_json(raw) if stale else config
 
 
 def _size(weights: Weights) -> int:

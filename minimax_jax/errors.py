@@ -12,6 +12,10 @@ class InputError(ValueError):
     """A setting, prompt or request that cannot be used. The message names the cause and the remedy."""
 
 
+class ContextLengthError(InputError):
+    """A prompt that does not fit the model's context."""
+
+
 def check_integer(name: str, value: Any, *, least: int) -> None:
     if isinstance(value, bool) or not isinstance(value, numbers.Integral) or int(value) < least:
         raise InputError(f"{name} must be an integer of at least {least}, not {value!r}.")

@@ -30,7 +30,10 @@ Logits = Float32[Array, "batch vocab"]
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
 class Cache:
-    """The engine's KV pages and state pool, with a fixed share for each row of a batch."""
+    """The engine's KV pages and state pool, with a fixed share for each row of a batch.
+
+    Every array's first axis is the batch, so `jax.tree.map(lambda x: x[order], cache)` reorders, repeats or drops rows.
+    """
 
     layers: LayerCaches
     lengths: Int[Array, " batch"]
@@ -43,11 +46,14 @@ def init_cache(model: MiniMax, batch_size: int, max_length: int, *, kv_cache_dty
     check_integer("batch_size", batch_size, least=1)
     check_integer("max_length", max_length, least=1)
     dtype = cache_dtype(kv_cache_dtype, model.dtype, model.mesh.devices.flat[0])
-    layers = describe_caches(
-        model.config, model.mesh, model.dtype, dtype, pages=batch_size * pages_for(max_length), slots=batch_size
-    )
+    row = describe_caches(model.config, model.mesh, model.dtype, dtype, pages=pages_for(max_length), slots=1)
+
+    def for_each_row(array: jax.ShapeDtypeStruct) -> jax.ShapeDtypeStruct:
+        placed = jax.NamedSharding(model.mesh, jax.P(None, *array.sharding.spec))
+        return jax.ShapeDtypeStruct((batch_size, *array.shape), array.dtype, sharding=placed)
+
     lengths = jax.ShapeDtypeStruct((batch_size,), jnp.int32, sharding=sharding(model.mesh))
-    return Cache(allocate(layers), allocate(lengths), max_length)
+    return Cache(allocate(jax.tree.map(for_each_row, row)), allocate(lengths), max_length)
 
 
 def prefill(
@@ -114,7 +120,8 @@ def _extend(model: MiniMax, cache: Cache, tokens: Array, lengths: Array, *, deco
     batch = Batch.build(
         tokens.ravel(), Packing(page_table, slots * width, lengths, cache.lengths), slots, decode=decode
     )
-    hidden, layers = forward(model, batch.ends_only(), cache.layers)
+    hidden, pools = forward(model, batch.ends_only(), jax.tree.map(lambda x: lax.collapse(x, 0, 2), cache.layers))
+    layers = jax.tree.map(lambda pool, before: pool.reshape(before.shape), pools, cache.layers)
     logits = model.vocabulary.mask(whole_logits(model, hidden[batch.last]))
     # A row that has lost tokens counts as overfull from now on, so it never gives plausible logits again.
     held = jnp.where(sound, cache.lengths + lengths, cache.max_length + 1)

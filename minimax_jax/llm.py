@@ -9,7 +9,9 @@ import numpy as np
 from jaxtyping import Float32
 
 from convert.io.files import StrPath
-from minimax_jax.chat.template import Message
+from minimax_jax.chat.messages import Message
+from minimax_jax.chat.parser import parse_reply
+from minimax_jax.chat.turn import Turn
 from minimax_jax.config.declaring import takes
 from minimax_jax.config.engine import HostOptions, Limits, LoadOptions, RequestOptions
 from minimax_jax.config.sampling import SamplingParams
@@ -94,6 +96,19 @@ class LLM:
         conversations: Any = messages if several else [messages]
         make = functools.partial(self._requests.chat, tools=tools, variables=chat_template_kwargs)
         return self._finish(make, conversations, sampling_params)
+
+    def parse_reply(
+        self,
+        text: str,
+        tools: Sequence[Mapping[str, Any]] | None = None,
+        chat_template_kwargs: Mapping[str, Any] | None = None,
+    ) -> dict[str, Any]:
+        """The message that `chat` would give, with these arguments, if the model wrote this text."""
+        if not isinstance(text, str):
+            raise InputError(f"text must be a string, such as an output's `text`, not {type(text).__name__}.")
+        template = self._requests.template
+        prompt = template.render([{"role": "user", "content": "Hi"}], tools, **chat_template_kwargs or {})
+        return parse_reply(Turn.after(prompt, template.format, tools), text)
 
     def stream(self, prompt: Prompt | Sequence[Message], sampling_params: SamplingParams | None = None) -> TextStream:
         """The text of one reply, piece by piece, to a prompt or to a list of messages. Closing it frees the request."""

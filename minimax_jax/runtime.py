@@ -1,10 +1,13 @@
 """Settings of the JAX process that an engine needs: the compilation cache and the size of the GPU memory pool."""
 
+import functools
 import logging
 import os
 from pathlib import Path
+from typing import Any
 
 import jax
+from jax._src import compilation_cache as cache_internals
 from jax._src import xla_bridge
 from jax.experimental.compilation_cache import compilation_cache
 
@@ -17,6 +20,7 @@ DEFAULT_POOL_FRACTION = 0.75
 def enable_compilation_cache() -> None:
     """Keep compiled programs on disk between runs, unless the user has set up or turned off JAX's cache."""
     settings = jax.config.values
+    _replace_damaged_entries()
     if settings["jax_compilation_cache_dir"] or not settings["jax_enable_compilation_cache"]:
         return
     folder = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "minimax-jax" / "compiled"
@@ -28,6 +32,22 @@ def enable_compilation_cache() -> None:
     compilation_cache.set_cache_dir(str(folder))
     # JAX decides at its first compilation whether it has a cache.
     compilation_cache.reset_cache()
+
+
+@functools.cache
+def _replace_damaged_entries() -> None:
+    """JAX compiles afresh when it cannot read an entry, but never writes over it. A kill can leave half of one."""
+    read: Any = cache_internals.get_executable_and_time
+
+    def read_or_remove(key: str, *arguments: Any, **keywords: Any) -> Any:
+        try:
+            return read(key, *arguments, **keywords)
+        except Exception as error:  # Any of three decompressors, or XLA itself, may be the one to notice.
+            logger.warning("A compiled program in the cache is damaged (%.200s), and will be replaced.", error)
+            Path(jax.config.values["jax_compilation_cache_dir"], f"{key}-cache").unlink()
+            return None, None
+
+    cache_internals.get_executable_and_time = read_or_remove  # type: ignore[assignment]
 
 
 def request_memory_pool(fraction: float) -> float:

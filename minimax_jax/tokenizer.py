@@ -2,15 +2,21 @@
 
 import codecs
 import functools
+import itertools
 import logging
+import secrets
 import tempfile
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, Self
 
 from convert import CheckpointError
 from convert.hf.files import COMPANION_FILES
-from minimax_jax.errors import InputError
+from minimax_jax.errors import ContextLengthError, InputError
+
+_SLICE = 2**16
+_TOKENS_A_CUT = 32
+"""The most that cutting a text in two is taken to add."""
 
 
 class Tokenizer:
@@ -20,6 +26,7 @@ class Tokenizer:
         # A tokenizer file may ask for both, and either would silently change a prompt.
         self.backend.no_truncation()
         self.backend.no_padding()
+        self.special_ids = functools.cache(self._special_ids)
 
     @classmethod
     def find(cls, folder: Path) -> Self | None:
@@ -67,7 +74,7 @@ class Tokenizer:
     def special_tokens(self) -> dict[int, str]:
         return {id: token.content for id, token in self.backend.get_added_tokens_decoder().items() if token.special}
 
-    def special_ids(self, but: Sequence[str] = ()) -> set[int]:
+    def _special_ids(self, but: tuple[str, ...] = ()) -> set[int]:
         """The special tokens, apart from those that are part of one of these texts."""
         return {id for id, token in self.special_tokens.items() if not any(token in text for text in but)}
 
@@ -77,15 +84,46 @@ class Tokenizer:
 
     def encode(self, text: str) -> list[int]:
         """The ids of the text and nothing else: chat templates write their own opening tokens."""
-        try:
-            text.encode()
-        except UnicodeEncodeError as error:
-            raise InputError(f"The prompt is not valid Unicode at character {error.start}. Give it as UTF-8.") from None
-        # Unlike `encode`, this lets other threads run, so a long prompt does not hold up a server's engine.
-        return self.backend.encode_batch_fast([text], add_special_tokens=False)[0].ids
+        return _encode(self.backend, text)
+
+    def respelled(self, spellings: Mapping[str, str]) -> Callable[[str], list[int]]:
+        """`encode`, with these added tokens spelled otherwise. Their usual spellings are then text like any other."""
+        from tokenizers import AddedToken
+        from tokenizers import Tokenizer as Backend
+
+        twin, added = Backend(self.backend.model), self.backend.get_added_tokens_decoder()
+        twin.normalizer, twin.pre_tokenizer = self.backend.normalizer, self.backend.pre_tokenizer
+        # New tokens are numbered from the vocabulary's size, which is an id in use if the vocabulary has gaps.
+        twin.add_tokens([secrets.token_hex() for _ in range(twin.get_vocab_size(), max(self.ids) + 1)])
+        names = {id: spellings.get(token.content, token.content) for id, token in added.items()}
+        flags = ("single_word", "lstrip", "rstrip", "normalized")
+        twin.add_tokens([AddedToken(names[id], **{f: getattr(added[id], f) for f in flags}) for id in added])
+        own = {twin.token_to_id(name): id for id, name in names.items()}
+        return lambda text: [own.get(id, id) for id in _encode(twin, text)]
+
+    def check_size(self, name: str, text: str, most: int) -> None:
+        """Refuse a text that surely has more than `most` tokens, before it is encoded whole.
+
+        Encoding takes over 100 bytes for each of the text's, so a long one is counted a slice at a time.
+        """
+        if len(text) > max(_SLICE, 4 * most):
+            slices = (text[start : start + _SLICE] for start in range(0, len(text), _SLICE))
+            counts = itertools.accumulate(len(self.encode(each)) - _TOKENS_A_CUT for each in slices)
+            if any(count > most for count in counts):
+                raise ContextLengthError(f"{name} has more than the {most} tokens that fit. Shorten or split it.")
 
     def decode(self, ids: Sequence[int]) -> str:
         return self.backend.decode(ids, skip_special_tokens=False)
+
+
+def _encode(backend: Any, text: str) -> list[int]:
+    try:
+        text.encode()
+    except UnicodeEncodeError as error:
+        where = text[max(error.start - 20, 0) : error.end]
+        raise InputError(f"The prompt is not valid Unicode at the end of {where!r:.80}. Give it as UTF-8.") from None
+    # Unlike `encode`, this lets other threads run, so a long prompt does not hold up a server's engine.
+    return backend.encode_batch_fast([text], add_special_tokens=False)[0].ids
 
 
 def _import_transformers() -> Any:

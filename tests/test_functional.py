@@ -43,7 +43,7 @@ def test_jitted_on_four_devices_both_loops_give_the_engines_tokens(checkpoint, n
             columns.append(token)
     assert np.transpose(columns).tolist() == expected
     assert not compiled
-    assert jax.tree.leaves(cache.layers[-1])[0].addressable_shards[0].data.shape[1] == 1  # Of two KV heads.
+    assert jax.tree.leaves(cache.layers[-1])[0].addressable_shards[0].data.shape[2] == 1  # Of two KV heads.
 
 
 def test_each_row_stops_at_its_own_stop_token(model):
@@ -111,3 +111,14 @@ def test_the_lowered_program_does_not_grow_with_the_weights(model, tmp_path):
     )
     small, large = (len(jax.jit(generate).lower(each, TOKENS, LENGTHS, KEY).as_text()) for each in (model, wide))
     assert large < 1.02 * small
+
+
+@pytest.mark.parametrize(("name", "kv_cache_dtype"), [("hybrid", "auto"), ("m3", "fp8")])
+def test_a_cache_is_reordered_repeated_and_cut_by_its_first_axis(checkpoint, name, kv_cache_dtype):
+    model = load(checkpoint(name), dtype="float32", tensor_parallel_size=2)
+    tokens, lengths = np.random.RandomState(0).randint(0, 256, (3, 300)), np.array([300, 129, 260])
+    _, cache = prefill(model, init_cache(model, 3, 310, kv_cache_dtype=kv_cache_dtype), tokens, lengths)
+    expected, _ = decode_step(model, cache, tokens[:, 0])
+    for order in map(np.array, ([2, 0, 0], [1, 2, 1, 0])):
+        found, _ = decode_step(model, jax.tree.map(lambda x, order=order: x[order], cache), tokens[order, 0])
+        np.testing.assert_allclose(found, expected[order], atol=1e-4)

@@ -18,7 +18,7 @@ from benchmarks.gpu_check.workers import describe as describe_error
 from minimax_jax.config.engine import Limits, LoadOptions
 from minimax_jax.engine.sampler import NO_TOKEN
 from minimax_jax.engine.sizing import fit
-from minimax_jax.engine.worker.buckets import Bucket, make_buckets
+from minimax_jax.engine.worker.buckets import Bucket, make_buckets, smallest_bucket
 from minimax_jax.engine.worker.packing import pack
 from minimax_jax.engine.worker.programs import Programs
 from minimax_jax.engine.worker.steps import Inputs
@@ -46,7 +46,7 @@ class Step(NamedTuple):
     @property
     def bucket(self) -> Bucket:
         buckets = make_buckets(Limits.max_num_seqs, Limits.max_num_batched_tokens)
-        return next(b for b in buckets if b.decode == (self.length == 1) and b.tokens >= self.rows * self.length)
+        return smallest_bucket(buckets, self.rows * self.length, self.rows, decode=self.length == 1)
 
 
 def sizes(interpret: bool) -> list[Step]:

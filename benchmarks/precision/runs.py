@@ -63,7 +63,7 @@ def exact(folder: Path, tokens: Tokens) -> Trace:
 
 def decode(folder: Path, tokens: Tokens, dtype: str = "bfloat16", kv_cache_dtype: str = "auto") -> Trace:
     feeder = Feeder(*load_alone(_prepare(folder, dtype, kv_cache_dtype, len(tokens))), tokens, np.arange(len(tokens)))
-    return feeder.run(decode=True)[0]
+    return feeder.run(decode=True)
 
 
 def decode_in_transformers(folder: Path, tokens: Tokens, dtype: str = "bfloat16", stride: int = 250) -> Trace:

@@ -1,10 +1,11 @@
 """Prints the figures of docs/serving.md, in float32 and on random weights. It needs Linux.
 
-python -m benchmarks.serving [load] [turns]
+python -m benchmarks.serving [load] [turns] [limits]
 """
 
 import argparse
 import json
+import shutil
 import statistics
 import sys
 import tempfile
@@ -15,9 +16,11 @@ import numpy as np
 
 from benchmarks.cpu.report import table
 from benchmarks.cpu.shapes import SHAPES, Shape
-from benchmarks.serving import load
+from benchmarks.serving import limits, load
 from benchmarks.serving.process import Server
+from convert.io.files import read_json, write_json
 from minimax_jax import LLM, RequestOutput, SamplingParams
+from minimax_jax.demo import SMALL_HYBRID
 
 REQUESTS, CONCURRENCY, SHARED = 1319, 256, 160
 CONVERSATION, REPLY, QUESTION = 4000, 32, 50
@@ -82,16 +85,24 @@ def _to_first_token(result: RequestOutput) -> float:
     return result.metrics.first_token_time - result.metrics.arrival_time
 
 
-PARTS = {"load": under_load, "turns": second_turns}
+def at_the_limits(scratch: Path, rounds: int) -> None:
+    """The small hybrid with M2's context."""
+    folder = shutil.copytree(SMALL_HYBRID, scratch / "long")
+    write_json(folder / "config.json", read_json(folder / "config.json") | {"max_position_embeddings": limits.CONTEXT})
+    with Server(folder, "--max-num-seqs", 1, "--max-num-batched-tokens", 32) as server:
+        print(limits.refusals(server.wait_until_ready()), limits.growth(server, rounds), sep="\n")
+
+
+PARTS = {"load": under_load, "turns": second_turns, "limits": at_the_limits}
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("parts", nargs="*", help=f"any of {', '.join(PARTS)}; by default both")
+    parser.add_argument("parts", nargs="*", help=f"any of {', '.join(PARTS)}; by default all")
     parser.add_argument("--rounds", type=int, default=2)
     options = parser.parse_args()
     if set(options.parts) - PARTS.keys() or options.rounds < 1:
-        parser.error(f"the parts are {' and '.join(PARTS)}, and --rounds must be at least 1")
+        parser.error(f"the parts are {', '.join(PARTS)}, and --rounds must be at least 1")
     with tempfile.TemporaryDirectory() as scratch:
         for name in options.parts or PARTS:
             PARTS[name](Path(scratch), options.rounds)

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Literal, NamedTuple
 
 from convert.errors import CheckpointError, first_few
+from convert.hf.code import read_code
 from convert.hf.files import COMPANION_FILES, CONFIG_FILE, read_raw_config
 from convert.hf.repository import Repository, Unreachable
 from convert.hf.shards import INDEX_FILE, SINGLE_FILE, ShardTensor, read_headers, read_weight_map
@@ -107,6 +108,8 @@ def _download(repository: Repository, check: Check, wanted: Literal["settings", 
             f"{repository.name} on the Hub has no {first_few(missing)}. Use a model with safetensors weights."
         )
     repository.fetch(folder, [file for file in COMPANION_FILES if file in offered])
+    if wanted != "settings":
+        read_code(folder, lambda names: repository.fetch(folder, repository.offered(folder, names)))
     # A shard that an earlier commit shares costs only a link.
     repository.fetch(folder, [shard for shard in shards if wanted == "weights" or offered[shard]])
     # A snapshot with no weights must not take the place of one that can be loaded offline.

@@ -1,14 +1,19 @@
 """Folders that appear whole or not at all."""
 
 import errno
+import glob
 import os
+import shutil
 import tempfile
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from convert.errors import CheckpointError
 from convert.io.files import StrPath
+from convert.io.locks import lock
+
+_PARTIAL, _LOCK = ".partial-", "minimax-jax.lock"
 
 
 def resolve_destination(destination: StrPath) -> Path:
@@ -51,13 +56,26 @@ def writing_to(destination: Path) -> Iterator[None]:
 def staged(destination: Path) -> Iterator[Path]:
     """Gives a path at which to make a folder, and moves that folder to `destination` if the block finishes.
 
-    A destination that exists or cannot be written is refused on entry. Whatever stops the block, nothing is left.
+    A destination that exists or cannot be written is refused on entry. Whatever stops the block, nothing is left, but
+    that a kill leaves its work for the next run to remove.
     """
     refuse_existing(destination)
-    prefix, beside = f"{destination.name}.partial-", nearest_folder(destination)
-    with writing_to(destination), tempfile.TemporaryDirectory(prefix=prefix, dir=beside) as scratch:
-        yield (folder := Path(scratch, "checkpoint"))
-        publish(folder, destination)
+    prefix, beside = destination.name + _PARTIAL, nearest_folder(destination)
+    with writing_to(destination):
+        remove_abandoned(destination)
+        with tempfile.TemporaryDirectory(prefix=prefix, dir=beside) as scratch, Path(scratch, _LOCK).open("wb") as file:
+            if not lock(file):
+                raise CheckpointError(f"Another run is writing {destination}. Let it finish, or stop it and try again.")
+            yield (folder := Path(scratch, "checkpoint"))
+            publish(folder, destination)
+
+
+def remove_abandoned(destination: Path) -> None:
+    """Removes what `staged` was making for this destination in processes that have since been killed."""
+    for marker in nearest_folder(destination).glob(f"{glob.escape(destination.name)}{_PARTIAL}*/{_LOCK}"):
+        with suppress(FileNotFoundError, PermissionError), marker.open("r+b") as file:
+            if not marker.parent.is_symlink() and lock(file):
+                shutil.rmtree(marker.parent)
 
 
 def publish(folder: Path, destination: Path) -> None:

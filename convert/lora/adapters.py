@@ -5,7 +5,6 @@ import os
 import zlib
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
@@ -14,7 +13,7 @@ from convert.errors import CheckpointError
 from convert.tensors.shapes import weight_shapes
 from convert.tensors.specs import Index, TensorSpec
 from convert.tensors.table import is_projection
-from convert.tensors.weights import Weights, fingerprint
+from convert.tensors.weights import Weights
 
 LORA_A, LORA_B = "lora_a", "lora_b"
 
@@ -64,13 +63,13 @@ class AdaptedWeights:
     def __init__(self, base: Weights, adapter: Weights, config: ModelConfig, place: str) -> None:
         if adapter.tensors != adapter_tensors(config, adapter_rank(adapter.tensors) or 0):
             raise CheckpointError("The adapter's tensors are not those that config.json implies. Copy it again.")
-        self.base, self._adapter, self._place = base, adapter, place
+        self.base, self.adapter, self._place = base, adapter, place
         self.tensors, self.set_aside = base.tensors | adapter.tensors, base.set_aside
 
     def read(self, name: str, index: Index) -> np.ndarray:
-        return (self._adapter if is_adapter(name) else self.base).read(name, index)
+        return (self.adapter if is_adapter(name) else self.base).read(name, index)
 
-    def describe_base(self, folder: Path) -> dict[str, Any]:
+    def places(self, folder: Path) -> list[str]:
         """For the manifest of an adapter in `folder`, which can then be moved with its base or without it."""
         places = [self._place]
         if os.path.isabs(self._place):
@@ -78,4 +77,4 @@ class AdaptedWeights:
         elif "@" in self._place:
             # A Hub id with its commit. The commit can vanish while the weights stay, if the history is squashed.
             places.append(self._place.partition("@")[0])
-        return {"places": places, "fingerprint": fingerprint(self.base)}
+        return places

@@ -27,7 +27,7 @@ class MergedWeights:
 
     def __init__(self, source: Weights, config: ModelConfig) -> None:
         self.config = dataclasses.replace(config, **Quantization()._asdict())
-        self._source, self._stored_as = source, config
+        self.source, self._stored_as = source, config
         shapes = weight_shapes(config, with_head="lm_head.weight" in source.tensors)
         self.quantized = {name: each for name in shapes if (each := number_format(name, source.tensors.__contains__))}
         self.tensors = {
@@ -37,7 +37,7 @@ class MergedWeights:
         self.set_aside = {name: spec for name, spec in source.set_aside.items() if not name.endswith(GLOBAL_SCALE)}
 
     def read(self, name: str, index: Index) -> np.ndarray:
-        module, source = name.removesuffix("weight"), self._source
+        module, source = name.removesuffix("weight"), self.source
         adapted = module + LORA_A in source.tensors
         if name not in self.quantized and not adapted:
             return source.read(name, index)
@@ -54,8 +54,8 @@ class MergedWeights:
 
     def _rows(self, name: str, index: Index) -> Float32[np.ndarray, "*experts rows in"]:
         def read(name: str, index: Index) -> np.ndarray:
-            shape = self._source.tensors[name].shape
-            return self._source.read(name, (*index, *(slice(0, size) for size in shape[len(index) :])))
+            shape = self.source.tensors[name].shape
+            return self.source.read(name, (*index, *(slice(0, size) for size in shape[len(index) :])))
 
         if format := self.quantized.get(name):
             return format.dequantize(self._stored_as, name, read, index)

@@ -13,6 +13,7 @@ import hashlib
 import itertools
 import json
 import math
+import os
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
@@ -107,6 +108,11 @@ class Piece:
         crcs = _crcs(records[:, :-_CRC_BYTES])
         intact = (records[:, -_CRC_BYTES:] == crcs).all() and (contents[records.size :] == self._index()).all()
         return crcs.tobytes() if intact else None
+
+    def stored_crcs(self, descriptor: int) -> bytes:
+        """The tiles' CRCs as an open file has them, without reading the tiles."""
+        ends = range(self._record_size, math.prod(self._grid) * self._record_size + 1, self._record_size)
+        return b"".join(os.pread(descriptor, _CRC_BYTES, end - _CRC_BYTES) for end in ends)
 
     @property
     def _shape(self) -> tuple[int, ...]:

@@ -10,11 +10,12 @@ from typing import Literal
 
 from convert.config.generation import read_generation_config
 from convert.config.quantization import as_fp8
-from convert.hf.files import CONFIG_FILE, read_companions, read_raw_config
+from convert.hf.code import read_small_files
+from convert.hf.files import CONFIG_FILE, read_raw_config
 from convert.hf.hub import Headers
 from convert.hf.shards import ShardTensor
 from convert.hf.weights import HuggingFaceWeights, check_before_download
-from convert.io.files import encode_json, read_file
+from convert.io.files import encode_json
 from convert.orbax.journal import Recipe
 from convert.orbax.layout import METADATA_FILE, Layout
 from convert.orbax.reading import SET_ASIDE, STATE
@@ -60,7 +61,7 @@ def plan_arrays(headers: Headers, quantize: Quantize | None) -> ArrayPlan:
     config = check_before_download(origin)
     weights = HuggingFaceWeights(headers.tensors, config)
     read_generation_config(origin)  # A fault here would otherwise surface only on loading the result.
-    tensors, files = weights.tensors, {CONFIG_FILE: read_file(origin / CONFIG_FILE), **read_companions(origin)}
+    tensors, files = weights.tensors, read_small_files(origin)
     if quantize:
         tensors = quantized_tensors(as_fp8(config), tensors)
         files[CONFIG_FILE] = encode_json(read_raw_config(origin) | {"quantization_config": QUANTIZATION_CONFIG})

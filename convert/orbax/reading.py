@@ -1,7 +1,10 @@
 """The converted format, and reading it. `docs/formats.md` describes the layout."""
 
+import functools
+import hashlib
 import os
 import re
+import threading
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, cast
@@ -12,15 +15,17 @@ import tensorstore
 from convert.config.json_object import JsonObject
 from convert.config.model import ModelConfig
 from convert.errors import CheckpointError
+from convert.hf.files import COMPANION_FILES, CONFIG_FILE
 from convert.io.files import encode_json, read_json
 from convert.io.staging import write_durably
+from convert.io.workers import workers
 from convert.orbax.journal import JOURNAL_FILE, is_partial
-from convert.orbax.layout import Layout
+from convert.orbax.layout import METADATA_FILE, Layout, Piece, checksum
 from convert.tensors.specs import Index, TensorSpec
 from convert.tensors.table import check_stored_tensors
 
-FORMAT_VERSION = 2
-"""Version 2 adds adapters. A whole model is still written as version 1."""
+FORMAT_VERSION = 3
+"""Version 2 adds adapters, and 3 their bases' checksums. A whole model is still written as version 1."""
 MANIFEST_FILE = "minimax-jax.json"
 
 # Orbax calls these checkpointables. The first has the name that `ocp.load` looks for.
@@ -43,7 +48,7 @@ def write_manifest(
     for path, layout in layouts.items():
         group, name = path.split("/")
         sizes[group][name] = sum(piece.file_size for piece in layout.pieces())
-    head = {"format_version": 2, "base": base} if base else {"format_version": 1}
+    head = {"format_version": 3, "base": base} if base else {"format_version": 1}
     write_durably(folder / MANIFEST_FILE, encode_json({**head, **sizes, "checksums": checksums}))
 
 
@@ -64,6 +69,25 @@ def read_manifest(folder: Path) -> JsonObject:
     return manifest
 
 
+def check_small_files(folder: Path, manifest: JsonObject) -> None:
+    """The config, the tokenizer and the others that were written with the weights must be as they were."""
+    recorded = manifest.section("checksums")
+    for name in recorded:
+        is_read = name in (CONFIG_FILE, *COMPANION_FILES) or re.fullmatch(r"\w+\.py", name)
+        if is_read and file_checksum(folder / name) != recorded.get(name):
+            raise CheckpointError(
+                f"{folder / name} {'has changed' if (folder / name).exists() else 'has gone'} since the checkpoint was "
+                f"written. Restore it or, if that was meant, delete its line under checksums in {MANIFEST_FILE}."
+            )
+
+
+def file_checksum(path: Path) -> str | None:
+    try:
+        return hashlib.sha256(path.read_bytes()).hexdigest()
+    except OSError:
+        return None
+
+
 class StoredArray:
     """TensorStore reports every failure, of the disk or of a checksum, as a ValueError."""
 
@@ -80,6 +104,17 @@ class StoredArray:
     def read(self, index: Index) -> np.ndarray:
         return self._store[index].read().result()
 
+    @functools.cached_property
+    def checksum(self) -> str:
+        """From the CRCs in its files. With those that TensorStore checks, it shows that each tile is the right one."""
+
+        def crcs(piece: Piece) -> bytes:
+            with (self.path / piece.file).open("rb", buffering=0) as file:
+                return piece.stored_crcs(file.fileno())
+
+        with workers() as pool:
+            return checksum((self.path / METADATA_FILE).read_bytes(), pool.map(crcs, self.layout.pieces()))
+
     def bytes_on_disk(self) -> int:
         """The size of all pieces together. Raises OSError if one is missing."""
         return sum((self.path / piece.file).stat().st_size for piece in self.layout.pieces())
@@ -90,15 +125,23 @@ class OrbaxWeights:
 
     def __init__(self, folder: Path, manifest: JsonObject, config: ModelConfig | None) -> None:
         groups = [_open_group(folder, manifest, group) for group in (STATE, SET_ASIDE)]
-        self._arrays = groups[1] | groups[0]
+        self.arrays = groups[1] | groups[0]
+        recorded, self._checking = manifest.section("checksums"), threading.Lock()
+        self.checksums = {name: recorded.get(f"{each.path.parent.name}/{name}") for name, each in self.arrays.items()}
         tensors, self.set_aside = ({name: array.spec for name, array in group.items()} for group in groups)
         self.tensors = check_stored_tensors(config, tensors) if config else tensors
 
     def read(self, name: str, index: Index) -> np.ndarray:
+        array = self.arrays[name]
         try:
-            return self._arrays[name].read(index)
-        except ValueError as error:
-            raise damaged(self._arrays[name].path, "its data is unreadable or fails its checksum") from error
+            values = array.read(index)
+            with self._checking:  # or every reader of an array would work out its checksum
+                found = array.checksum
+        except (OSError, ValueError) as error:
+            raise damaged(array.path, "its data is unreadable or fails its checksum") from error
+        if found != self.checksums[name]:
+            raise damaged(array.path, "it fails its checksum, so its files are not those that were written")
+        return values
 
 
 def _open_group(folder: Path, manifest: JsonObject, group: str) -> dict[str, StoredArray]:

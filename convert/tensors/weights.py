@@ -26,13 +26,12 @@ class Weights(Protocol):
 class Overlay:
     """Arrays in memory, on the host or on devices, that replace some of `base`'s tensors or add to them."""
 
-    def __init__(self, arrays: Mapping[str, Any], base: Weights | None = None) -> None:
-        own = {name: TensorSpec(array.shape, np.dtype(array.dtype)) for name, array in arrays.items()}
-        self.tensors = own | base.tensors if base else own
-        """A replaced tensor keeps its dtype."""
+    def __init__(self, arrays: Mapping[str, Any], base: Weights | None = None, dtypes: Mapping[str, Any] = {}) -> None:
+        own = {name: TensorSpec(array.shape, np.dtype(dtypes.get(name, array.dtype))) for name, array in arrays.items()}
+        self.tensors = base.tensors | own if base else own
         self.set_aside = base.set_aside if base else {}
         self._arrays, self._base, self._copying = arrays, base, threading.Lock()
-        self._on_host = functools.lru_cache(maxsize=1)(lambda name: np.array(arrays[name], self.tensors[name].dtype))
+        self._on_host = functools.lru_cache(maxsize=1)(lambda name: np.array(arrays[name], own[name].dtype))
 
     def read(self, name: str, index: Index) -> np.ndarray:
         if self._base is None or name in self._arrays:
@@ -47,7 +46,7 @@ def whole(spec: TensorSpec) -> Index:
 
 
 def fingerprint(weights: Weights) -> str:
-    """The same for a model in either format. It covers every name, shape and dtype, but only a sample of the values."""
+    """All that an adapter of format 2 knows of its base: names, shapes, dtypes and a sample of the values."""
     names = sorted(weights.tensors)
     digest = hashlib.sha256()
     for name in names:

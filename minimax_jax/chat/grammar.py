@@ -3,10 +3,13 @@
 from collections.abc import Sequence
 from typing import Any
 
-from minimax_jax.chat.parser import Turn
+from minimax_jax.chat.turn import Turn
 from minimax_jax.errors import InputError
 from minimax_jax.structured.lark import ANY, Grammar, either, escape, literal
 from minimax_jax.structured.schema import Function
+
+# M2 ends its reasoning with a blank line, and then begins its calls on a new one.
+_BLANK_LINES = r"/\n{1,3}/?"
 
 
 def json_grammar(schema: dict[str, Any]) -> str:
@@ -30,7 +33,7 @@ def chat_grammar(
         if not answers and not must_call:
             # Any text will do until a call begins, be it in the reasoning or after it.
             return grammar.finish(f"/{ANY}/ | {grammar.text_until(escape(format.calls[0]))} {calls}")
-        answers.append(f"{literal(format.calls[0])} {calls}")
+        answers.append(f"{_BLANK_LINES * bool(format.think)} {literal(format.calls[0])} {calls}")
     return grammar.finish(f"{_reasoning(grammar, turn)} {either(answers)}")
 
 

@@ -2,13 +2,13 @@
 
 import functools
 import secrets
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
-from typing import Any, Literal, NamedTuple, Self
+from typing import Any, Literal, NamedTuple
 
 from minimax_jax.chat.formats.base import ReplyFormat
+from minimax_jax.chat.reasoning import read_reasoning
 from minimax_jax.chat.scanner import Reading, Scanner
-from minimax_jax.structured.schema import Schema, Tool, argument_schemas
+from minimax_jax.chat.turn import Turn
+from minimax_jax.structured.schema import Schema
 
 Kind = Literal["reasoning", "content", "call", "arguments"]
 
@@ -20,33 +20,12 @@ class Part(NamedTuple):
     text: str
 
 
-@dataclass(frozen=True)
-class Turn:
-    """What must be known to read a reply."""
-
-    format: ReplyFormat
-    thinking: bool | None = None
-    """Whether the prompt has opened the reasoning or closed it. None leaves that to the model."""
-    tools: Mapping[str, Schema] = field(default_factory=dict)
-    """With none, whatever looks like a call is content."""
-
-    @classmethod
-    def after(cls, prompt: str, format: ReplyFormat, tools: Sequence[Tool] | None) -> Self:
-        """Only the prompt's very end counts, since its text may name the tags too."""
-        ends = (
-            opened for tag, opened in zip(format.think, (True, False), strict=False) if prompt.rstrip().endswith(tag)
-        )
-        return cls(format, next(ends, None), argument_schemas(tools or ()) if format.calls else {})
-
-
 class ReplyParser:
     def __init__(self, turn: Turn) -> None:
         self._turn, self._text = turn, Scanner()
         self._parts: list[Part] = []
         self._ids: list[str] = []
         self._broken = False
-        self._padding = ["\n"] * turn.format.padded
-        self._openings = self._padded(turn.format.calls[0]) if turn.tools else []
         self._reading = self._read()
 
     def feed(self, text: str, *, last: bool = False) -> list[Part]:
@@ -86,34 +65,31 @@ class ReplyParser:
         return message
 
     def _read(self) -> Reading[None]:
-        text, content = self._text, functools.partial(self._add, "content")
-        opening = (yield from self._read_reasoning()) if self._turn.format.think else None
-        while opening := opening or (yield from text.pour(content, *self._openings)):
-            yield from self._read_calls(text.position - len(opening))
-            opening = None
-            # Where a call broke into the reasoning, its closing tag may still follow.
-            if (yield from text.take_after_space(*self._turn.format.think[1:])):
-                yield from self._skip_padding(2)
+        text, turn, content = self._text, self._turn, functools.partial(self._add, "content")
+        yield from read_reasoning(text, turn, functools.partial(self._add, "reasoning"))
+        start, format = text.position, turn.format
+        unopened = [each for tag in format.call_starts * format.tagged_calls for each in format.with_padding(tag)]
+        if (yield from text.take_after_space(*turn.openings)):
+            yield from self._read_calls(start)
+        while tag := (yield from text.pour(content, *turn.openings, *unopened * bool(turn.tools))):
+            start = text.position - len(tag)
+            if tag in turn.openings or (yield from self._lacks_only_its_opening(start)):
+                yield from self._read_calls(start)
+            else:
+                content(text.text[start : text.position])
 
-    def _read_reasoning(self) -> Reading[str | None]:
-        """Returns the tag that opens the calls, if that is what ended the reasoning."""
-        text, (opening, closing) = self._text, self._turn.format.think
-        # A model may repeat the tag that the prompt ends with.
-        tag = yield from text.take_after_space(opening, closing)
-        if tag == opening:
-            yield from self._skip_padding(1)
-        if tag == opening or (tag is None and self._turn.thinking):
-            tag = yield from text.pour(
-                functools.partial(self._add, "reasoning"), *self._padded(closing), *self._openings
-            )
-        if tag in self._openings:
-            return tag
-        yield from self._skip_padding(2 if tag else 0)
-        return None
+    def _lacks_only_its_opening(self, start: int) -> Reading[bool]:
+        """Whether a call outside any block is one: it is if the reply ends with a block's closing tag."""
+        text, closing = self._text, self._turn.format.calls[1]
+        tag = yield from text.skip_past(closing, *self._turn.openings)
+        is_call = tag == closing and (yield from text.only_space_remains())
+        text.position = start if is_call else text.position - len(tag or "")
+        return is_call
 
     def _read_calls(self, start: int) -> Reading[None]:
         """Text from which not even a name can be read goes to the content, so that nothing is lost."""
         text, format = self._text, self._turn.format
+        yield from text.take_after_space(format.calls[0])
         while not (yield from text.take_after_space(format.calls[1])):
             count = len(self._ids)
             if not (yield from format.read_call(text, self._begin, functools.partial(self._add, "arguments"))):
@@ -125,6 +101,9 @@ class ReplyParser:
                         return
                 break
             start = text.position
+        # Where a call broke into the reasoning, that is closed only now.
+        while format.think and (yield from text.take_after_space(format.calls[1], format.think[1])):
+            pass
         yield from text.take_space()
 
     def _begin(self, name: str) -> Schema:
@@ -136,15 +115,14 @@ class ReplyParser:
         if text:
             self._parts.append(Part(kind, text))
 
-    def _padded(self, tag: str) -> list[str]:
-        return [*(padding + tag for padding in self._padding), tag]
-
-    def _skip_padding(self, lines: int) -> Reading[None]:
-        for _ in range(lines):
-            yield from self._text.take(*self._padding)
-
 
 def parse_reply(turn: Turn, text: str) -> dict[str, Any]:
     parser = ReplyParser(turn)
     parser.feed(text, last=True)
     return parser.message
+
+
+def is_block_of_calls(format: ReplyFormat, text: str) -> bool:
+    """Whether the text is whole calls, to whatever tools, and nothing else."""
+    parser = ReplyParser(Turn(format, thinking=False, tools={"": Schema([], None)}))
+    return all(part.kind != "content" for part in parser.feed(text, last=True)) and parser.made_calls

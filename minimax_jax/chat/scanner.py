@@ -53,6 +53,18 @@ class Scanner:
             self.position = start
         return found
 
+    def peek_after_space(self, *choices: str) -> Reading[str | None]:
+        start = self.position
+        found = yield from self.take_after_space(*choices)
+        self.position = start
+        return found
+
+    def only_space_remains(self) -> Reading[bool]:
+        start = self.position
+        yield from self.take_space()
+        ended, self.position = self.position == len(self.text), start
+        return ended
+
     def pour(self, sink: Sink, *markers: str) -> Reading[str | None]:
         """Hand `sink` the text before the next marker, as soon as it cannot be part of one, and move past the marker.
 
@@ -60,19 +72,22 @@ class Scanner:
         """
         pattern, longest = _any_of(markers), max(map(len, markers), default=0)
         while True:
-            tail = range(max(self.position, len(self.text) - longest), len(self.text))
-            unsure = next((at for at in tail if any(self._may_become(each, at) for each in markers)), len(self.text))
             match = pattern.search(self.text, self.position)
-            end = min(match.start(), unsure) if match else unsure
-            if end > self.position:
-                sink(self.text[self.position : end])
-            self.position = end
+            tail = range(max(self.position, len(self.text) - longest), match.start() + 1 if match else len(self.text))
+            unsure = next((at for at in tail if any(self._may_become(each, at) for each in markers)), len(self.text))
+            start, self.position = self.position, min(match.start(), unsure) if match else unsure
+            if self.position > start:
+                sink(self.text[start : self.position])
             if match and match.start() < unsure:
                 self.position = match.end()
                 return match[0]
             if self.ended:
                 return None
             yield
+
+    def skip_past(self, *markers: str) -> Reading[str | None]:
+        """The same, with no use for the text. With no markers, it waits for the end."""
+        return self.pour(len, *markers)
 
     def until(self, marker: str) -> Reading[str | None]:
         """The text before the marker, or None if it never comes."""
@@ -83,6 +98,6 @@ class Scanner:
         return not self.ended and len(self.text) - at < len(marker) and marker.startswith(self.text[at:])
 
 
-@functools.cache
+@functools.lru_cache(256)
 def _any_of(markers: tuple[str, ...]) -> re.Pattern[str]:
     return re.compile("|".join(map(re.escape, markers)) or "(?!)")

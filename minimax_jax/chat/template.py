@@ -1,78 +1,107 @@
 """Rendering messages with a checkpoint's chat template, in whichever form that template reads them."""
 
+import contextlib
 import functools
-import json
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import jinja2
 
+from minimax_jax.chat import jinja_source
+from minimax_jax.chat.control_tokens import ControlTokens, unescape
 from minimax_jax.chat.formats import detect_format
-from minimax_jax.errors import InputError
+from minimax_jax.chat.messages import Entry, Message, merge_instructions, read_messages
+from minimax_jax.chat.parser import is_block_of_calls
+from minimax_jax.errors import ContextLengthError, InputError
+from minimax_jax.structured.schema import Tool
 from minimax_jax.tokenizer import Tokenizer
 
-Message = Mapping[str, Any]
-# Templates may rewrite the other roles' text, but copy these as they are.
-VERBATIM_ROLES = ("root", "system", "developer", "user")
-ROLES = (*VERBATIM_ROLES, "assistant", "tool")
 PROBE = "probe-7f3a"
 # Where a template does not know a role, it may know this older name for it.
-OLDER_ROLES = {"developer": "system", "tool": "function"}
+OLDER_ROLES = {"root": "system", "developer": "system", "tool": "function"}
 # These are arguments of the renderer, and one of them would replace the template itself.
 RESERVED = ("self", "messages", "conversation", "tools", "chat_template", "tokenize", "padding", "truncation")
+# Far more than any text has, since a template may leave out earlier reasoning.
+CHARACTERS_A_TOKEN, CHARACTERS_ALWAYS_TAKEN = 32, 2**20
+
+_STEPS, _STEPS_A_CHARACTER = 200_000, 10
+_TEMPLATE_ERRORS = (jinja2.TemplateError, TypeError, ArithmeticError, RecursionError)
+_PROBES = re.compile(rf"{PROBE}-(\d+)")
 
 
 class ChatTemplate:
-    """Templates drop in silence what they do not expect, so each is probed once to learn what it reads."""
+    """Templates drop in silence what they do not expect, so they are probed to learn what they read."""
 
-    def __init__(self, tokenizer: Tokenizer) -> None:
+    def __init__(self, tokenizer: Tokenizer, max_tokens: int) -> None:
         if not tokenizer.pretrained.chat_template:
             raise InputError(
                 "This checkpoint has no chat template. Give a plain prompt: `LLM.generate`, or `generate --raw`."
             )
-        self._pretrained = tokenizer.pretrained
-        self._source = str(tokenizer.pretrained.chat_template)
-        self.format = detect_format(self._source)
+        self._tokenizer, self._pretrained, self._max_tokens = tokenizer, tokenizer.pretrained, max_tokens
+        source = str(tokenizer.pretrained.chat_template)
+        self.format = detect_format(source)
+        self.control = ControlTokens(tokenizer, source + " ".join(self.format.tags))
         self._roles: dict[str, str] = {}
 
-    def render(
-        self, messages: Sequence[Message], tools: Sequence[Mapping[str, Any]] | None = None, /, **variables: Any
-    ) -> str:
-        """The prompt for the assistant's next turn."""
+    def render(self, messages: Sequence[Message], tools: Sequence[Tool] | None = None, /, **variables: Any) -> str:
+        """The prompt for the assistant's next turn. It is escaped, so it is for `control.encode` or `unescape`."""
         if isinstance(messages, str | Mapping) or not isinstance(messages, Sequence) or not messages:
             raise InputError('messages must be a non-empty list, such as [{"role": "user", "content": "Hi"}].')
-        self._check_variables(variables)
-        call_names: dict[str, str] = {}
-        adapted = [self._adapt(index, message, call_names) for index, message in enumerate(messages)]
+        size = len(repr((messages, tools, variables)))
+        if size > max(CHARACTERS_A_TOKEN * self._max_tokens, CHARACTERS_ALWAYS_TAKEN):
+            raise ContextLengthError(
+                f"The chat has about {size} characters, far more than fit in {self._max_tokens} tokens. Shorten it."
+            )
+        entries = [each._replace(role=self._role(each.role)) for each in read_messages(messages, self.format)]
+        self._tokenizer.check_size("The chat", "".join(each.text for each in entries), self._max_tokens)
         try:
-            prompt = self._apply(adapted, tools, **variables)
-            if tools and prompt == self._apply(adapted, None, **variables):
+            tools, variables = self.control.escape([tools, self._settings(tools, variables)], compared=True)
+            apply = functools.partial(self._apply, steps=size * _STEPS_A_CHARACTER, **variables)
+            entries = self._readable(entries, functools.partial(apply, tools=tools))
+            if tools and apply([self._hello], tools=tools) == apply([self._hello]):
                 raise InputError("This model's chat template has no place for tools. Leave them out.")
-        except (jinja2.TemplateError, TypeError) as error:
-            raise InputError(f"The chat template refused these messages: {error}") from error
-        for index, message in enumerate(messages):
-            if message["role"] in VERBATIM_ROLES and _text(index, message).strip() not in prompt:
-                raise InputError(
-                    f"This model's chat template drops message {index}, a {message['role']} message. "
-                    "Move its text into a user message, or into a system message at the start."
-                )
-        return prompt
+            return apply(list(map(self._adapt, entries)), tools=tools)
+        except _TEMPLATE_ERRORS as error:
+            raise InputError(f"The chat template refused these messages: {unescape(str(error)):.500}") from error
 
-    def _check_variables(self, variables: Mapping[str, Any]) -> None:
-        for name in variables.keys() - {"add_generation_prompt"}:
-            if name in RESERVED or name not in re.findall(r"\w+", self._source):
-                raise InputError(f"chat_template_kwargs has {name!r}, which is no setting of this model's template.")
-        self.format.check_variables(variables)
+    def _settings(self, tools: Any, variables: Mapping[str, Any]) -> dict[str, Any]:
+        known = jinja_source.settings(self._pretrained.get_chat_template(tools=tools or None)) - set(RESERVED)
+        variables = self.format.settings(variables, known)
+        if unknown := variables.keys() - known - {"add_generation_prompt"}:
+            raise InputError(f"chat_template_kwargs has {min(unknown)!r:.80}, which is no setting of this template.")
+        return variables
 
-    def _apply(self, messages: list[dict[str, Any]], tools: Any = None, **variables: Any) -> str:
-        variables = {"add_generation_prompt": True, **variables}
-        return self._pretrained.apply_chat_template(messages, tools=tools or None, tokenize=False, **variables)
+    def _readable(self, entries: list[Entry], apply: Callable[..., str]) -> list[Entry]:
+        """The messages, arranged so that the template drops none. A number stands in for each one's text."""
 
-    def _shows_probe(self, messages: list[dict[str, Any]]) -> bool:
+        def dropped(entries: list[Entry]) -> Entry | None:
+            probes = [each._replace(text=f"{PROBE}-{each.number}", reasoning="") for each in entries]
+            shown = set(map(int, _PROBES.findall(apply(list(map(self._adapt, probes))))))
+            copied = (each for each in entries if each.role != "assistant" and each.text.strip())
+            return next((each for each in copied if each.number not in shown), None)
+
+        with contextlib.suppress(jinja2.TemplateError):
+            if not dropped(entries):
+                return entries
+        if lost := dropped(entries := merge_instructions(entries)):
+            raise InputError(
+                f"This model's chat template drops message {lost.number}, a {lost.role} message. "
+                "Move its text into a user message."
+            )
+        return entries
+
+    def _apply(self, messages: list[Message], /, tools: Any = None, steps: int = 0, **variables: Any) -> str:
+        source = jinja_source.limited(self._pretrained.get_chat_template(tools=tools or None))
+        variables = {"add_generation_prompt": True, jinja_source.MOST_STEPS: _STEPS + steps, **variables}
+        return self._pretrained.apply_chat_template(
+            messages, tools=tools or None, chat_template=source, tokenize=False, **variables
+        )
+
+    def _shows_probe(self, messages: list[Message]) -> bool:
         try:
             return PROBE in self._apply(messages)
-        except (jinja2.TemplateError, TypeError):
+        except _TEMPLATE_ERRORS:
             return False
 
     @functools.cached_property
@@ -82,21 +111,24 @@ class ChatTemplate:
 
     @functools.cached_property
     def _reads_tool_calls(self) -> bool:
-        call = {"type": "function", "function": {"name": PROBE, "arguments": {}}}
-        content = self._content("Hi")
-        return self._shows_probe(
-            [{"role": "user", "content": content}, {"role": "assistant", "content": content, "tool_calls": [call]}]
-        )
+        return self._shows_probe([self._hello, self._calling(PROBE)])
+
+    @property
+    def _hello(self) -> Message:
+        return {"role": "user", "content": self._content("Hi")}
+
+    def _calling(self, name: str) -> Message:
+        call = {"type": "function", "function": {"name": name, "arguments": {}}}
+        return {**self._hello, "role": "assistant", "tool_calls": [call]}
 
     def _role(self, role: str) -> str:
         """The name by which the template knows a role."""
 
         def reads(name: str) -> bool:
-            call = {"type": "function", "function": {"name": "f", "arguments": {}}}
-            hello = {"role": "user", "content": self._content("Hi")}
             probe = {"role": name, "name": "f", "content": self._content(PROBE, name="f")}
-            called = hello | {"role": "assistant", "tool_calls": [call]}
-            return self._shows_probe([hello, called, probe] if role == "tool" else [probe, hello])
+            return self._shows_probe(
+                [self._hello, self._calling("f"), probe] if role == "tool" else [probe, self._hello]
+            )
 
         if role in OLDER_ROLES and role not in self._roles:
             if not (known := next(filter(reads, (role, OLDER_ROLES[role])), None)):
@@ -107,77 +139,37 @@ class ChatTemplate:
     def _content(self, text: str, **extra: str) -> str | list[dict[str, str]]:
         return text if self._reads_strings else [{"type": "text", "text": text, **extra}]
 
-    def _adapt(self, index: int, message: Message, call_names: dict[str, str]) -> dict[str, Any]:
-        if not isinstance(message, Mapping) or message.get("role") not in ROLES:
-            raise InputError(f"Message {index} must be a mapping whose role is one of {', '.join(ROLES)}.")
-        adapted, extra = {**message, "role": self._role(message["role"])}, {}
-        text = _text(index, message)
+    def _adapt(self, entry: Entry) -> Message:
+        escape, read = self.control.escape, ("role", "content", "tool_calls", "reasoning_content")
+        message = escape({key: value for key, value in entry.given.items() if key not in read}, compared=True)
+        text, extra = self._own_words(entry.text) if entry.role == "assistant" else escape(entry.text), {}
 
-        if message["role"] == "assistant" and self.format.think:
-            reasoning, text = self._split_reasoning(_reasoning(index, message), text)
+        if entry.role == "assistant" and (self.format.think or entry.reasoning):
             # Given a string, even an empty one, a template looks for no tags of its own in the content.
-            adapted["reasoning_content"] = reasoning
+            message["reasoning_content"] = reasoning = self._own_words(entry.reasoning)
             text = self.format.write_reasoning(reasoning) + text if reasoning else text
-        if not isinstance(calls := message.get("tool_calls") or [], list | tuple):
-            raise InputError(f"The tool_calls of message {index} must be a list, not {calls!r:.80}.")
-        if calls := [_tool_call(index, call) for call in calls]:
-            call_names.update((str(call.get("id")), call["function"]["name"]) for call in calls)
-            adapted["tool_calls"] = calls
-            if not self._reads_tool_calls:
-                text += self.format.write_calls([call["function"] for call in calls])
-        if message["role"] == "tool" and not self._reads_strings:
-            extra["name"] = message.get("name") or call_names.get(str(message.get("tool_call_id")), "")
-            if not extra["name"]:
-                raise InputError(
-                    f"Message {index} is a tool result with no name, and its tool_call_id matches no call."
-                )
-        return adapted | extra | {"content": self._content(text, **extra)}
+        if entry.calls:
+            functions = [{key: escape(value) for key, value in call["function"].items()} for call in entry.calls]
+            message["tool_calls"] = [
+                escape({**call, "function": None}, compared=True) | {"function": function}
+                for call, function in zip(entry.calls, functions, strict=True)
+            ]
+            text += "" if self._reads_tool_calls else self.format.write_calls(functions)
+        if entry.role in ("tool", OLDER_ROLES["tool"]) and not self._reads_strings:
+            if not (name := escape(entry.given.get("name") or entry.answers)):
+                raise InputError(f"Message {entry.number} is a tool result with no name, and follows no call.")
+            extra["name"] = name
+        return message | extra | {"role": entry.role, "content": self._content(text, **extra)}
 
-    def _split_reasoning(self, given: str | None, text: str) -> tuple[str, str]:
-        """The reasoning and the content of a turn, whose text may still have the reasoning in it."""
-        opening, closing = self.format.think
-        before, found, after = text.partition(closing)
-        if found and (before.lstrip().startswith(opening) or (given is None and opening not in before)):
-            return given or before.split(opening, 1)[-1].strip("\n"), after.strip("\n")
-        return given or "", text
-
-
-def _text(index: int, message: Message) -> str:
-    content = message.get("content")
-    if content is None and message["role"] == "assistant":
-        return ""
-    if isinstance(content, str):
-        return content
-    if isinstance(content, Sequence) and all(isinstance(part, Mapping) for part in content):
-        for part in content:
-            if part.get("type") != "text" or not isinstance(part.get("text"), str):
-                raise InputError(
-                    f"Message {index} has a part of type {part.get('type')!r}, but only text is supported."
-                )
-        return "".join(part["text"] for part in content)
-    raise InputError(f"The content of message {index} must be a string or a list of text parts, not {content!r}.")
-
-
-def _reasoning(index: int, message: Message) -> str | None:
-    """Clients send it back under any of three names."""
-    found = [message.get("reasoning_content"), message.get("reasoning")]
-    if details := message.get("reasoning_details"):
-        texts = [isinstance(each, Mapping) and each.get("text") for each in details] if type(details) is list else [0]
-        found.append("".join(texts) if all(isinstance(text, str) for text in texts) else details)  # type: ignore[arg-type]
-    for value in found:
-        if value is not None and not isinstance(value, str):
-            raise InputError(f"The reasoning of message {index} must be text, not {value!r:.80}.")
-    return next(filter(None, found), "" if "" in found else None)
-
-
-def _tool_call(index: int, call: Any) -> dict[str, Any]:
-    """A call with its arguments as a mapping, which OpenAI's protocol sends as a JSON string."""
-    try:
-        function = call["function"]
-        arguments = function.get("arguments") or {}
-        arguments = json.loads(arguments) if isinstance(arguments, str) else arguments
-        return {**call, "function": {"name": function["name"], "arguments": {**arguments}}}
-    except (AttributeError, KeyError, TypeError, ValueError) as error:
-        raise InputError(
-            f"A tool call in message {index} needs a function with a name and a JSON object of arguments: {call!r}"
-        ) from error
+    def _own_words(self, text: str) -> str:
+        """An assistant's text, escaped. A whole block of calls in it keeps the tokens that the model wrote it with."""
+        pieces = []
+        while self.format.calls:
+            before, opening, rest = text.partition(self.format.calls[0])
+            inside, closing, rest = rest.partition(self.format.calls[1])
+            if not closing:
+                break
+            block, text = opening + inside + closing, rest
+            kept = self.format.calls if is_block_of_calls(self.format, block) else ()
+            pieces += [self.control.escape(before), self.control.escape(block, but=kept)]
+        return "".join(pieces) + self.control.escape(text)

@@ -31,8 +31,7 @@ class Flags:
                 default = self._defaults.get(field.name, field.default if field.type is bool else None)
                 words = self._shown.get(field.name) or field.metadata["shown"]
                 shown = default is not None or words or (field.default is not None and str(field.default))
-                about: Given = {key: field.metadata.get(key) for key in ("help", "envvar")}
-                flag = typer.Option(show_default=shown, rich_help_panel=group.title, **about)
+                flag = typer.Option(help=field.metadata["help"], show_default=shown, rich_help_panel=group.title)
                 annotation = Annotated[_flag_type(field), flag]  # type: ignore[valid-type]
                 yield inspect.Parameter(
                     field.name, inspect.Parameter.KEYWORD_ONLY, default=default, annotation=annotation

@@ -12,7 +12,7 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 
 
 def option(default: Any, help: str, shown: str | None = None, **details: Any) -> Any:
-    """`shown` is the default in words. Details are an integer's `least` value, and its flag's `type` and `envvar`."""
+    """`shown` is the default in words. Details are an integer's `least` value, and its flag's `type`."""
     return dataclasses.field(default=default, metadata={"help": help, "shown": shown, **details})
 
 

@@ -1,7 +1,10 @@
 """The options of `LLM`, and of every command that loads or plans a model."""
 
 import numbers
+import os
+import re
 import typing
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal
 
@@ -14,6 +17,7 @@ from minimax_jax.errors import InputError, check_choice
 from pallas_kernels.dispatch import Kernels
 
 LoadFormat = Literal["auto", "dummy"]
+KEY_VARIABLE = "MINIMAX_JAX_API_KEY"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -79,12 +83,26 @@ class ServerOptions(Options):
     title = "Server"
     host: str = option("127.0.0.1", "The address to listen at.")
     port: int = option(8000, "0 takes any that is free.")
-    api_key: str | None = option(None, "Ask clients for this key.", envvar="MINIMAX_JAX_API_KEY")
+    api_key: Sequence[str] = option((), "Ask clients for this key. May repeat.", f"${KEY_VARIABLE}", type=list[str])
+    allowed_origins: Sequence[str] = option((), "Web pages that may use it. May repeat.", "none", type=list[str])
+    allowed_hosts: Sequence[str] = option((), "Other names for its loopback address.", "none", type=list[str])
     served_model_name: str | None = option(None, "The model's name.", "MODEL")
     max_queued: int = option(1024, "Sequences that may wait, beyond those that can run.", least=0)
     max_request_bytes: int = option(2**25, "The largest request.", least=1)
+    client_timeout: int = option(20, "Seconds for which a client may stop sending or reading.", least=1)
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        if self.api_key == "":
+        if "" in self.api_key:
             raise InputError("--api-key is empty. Give a key, or leave the flag out to ask for none.")
+        for origin in self.allowed_origins:
+            if not re.fullmatch(r"\*|[a-z][a-z\d+.-]*://[^/\sA-Z]+", origin):
+                raise InputError(
+                    f"--allowed-origins takes * or an origin as browsers send it, such as http://localhost:3000, with "
+                    f"no path and in lower case. It cannot be {origin!r}."
+                )
+
+    @property
+    def keys(self) -> list[str]:
+        """The variable holds one key. Typer would split it at any space, and so accept each part."""
+        return [key for key in self.api_key or [os.environ.get(KEY_VARIABLE, "")] if key]

@@ -133,5 +133,6 @@ def _prefixes(sequence: Sequence) -> list[bytes]:
     names = sequence.prefixes
     for index in range(len(names), len(sequence.tokens) // PAGE_SIZE):
         page = array("i", sequence.tokens[index * PAGE_SIZE : (index + 1) * PAGE_SIZE])
-        names.append(hashlib.sha256(b"".join(names[-1:]) + page.tobytes()).digest())
+        before = names[-1] if names else hashlib.sha256(f"salt {sequence.cache_salt!a}".encode()).digest()
+        names.append(hashlib.sha256(before + page.tobytes()).digest())
     return names

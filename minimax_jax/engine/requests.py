@@ -10,18 +10,20 @@ import numpy as np
 
 from convert.checkpoint import Checkpoint
 from convert.metadata import Metadata
-from minimax_jax.chat.parser import Turn, parse_reply
+from minimax_jax.chat.control_tokens import unescape
+from minimax_jax.chat.parser import parse_reply
 from minimax_jax.chat.template import ChatTemplate
+from minimax_jax.chat.turn import Turn
 from minimax_jax.config.sampling import SamplingParams
 from minimax_jax.engine.detokenizer import ReplyText
 from minimax_jax.engine.sequence import Sequence
 from minimax_jax.engine.sizing import Capacity
-from minimax_jax.errors import InputError, check_integer, check_token_ids
+from minimax_jax.errors import ContextLengthError, InputError, check_integer, check_token_ids
 from minimax_jax.outputs import RequestMetrics, RequestOutput
 from minimax_jax.tokenizer import Tokenizer
 
 Prompt = str | Mapping[str, Any]
-"""Text, `{"prompt": text}` or `{"prompt_token_ids": ids}`."""
+"""Text, `{"prompt": text}` or `{"prompt_token_ids": ids}`. Either mapping may also have a `"cache_salt"`."""
 
 
 class Request(NamedTuple):
@@ -64,7 +66,7 @@ class Requests:
 
     @functools.cached_property
     def template(self) -> ChatTemplate:
-        return ChatTemplate(self.need_tokenizer())
+        return ChatTemplate(self.need_tokenizer(), self._capacity.max_model_len)
 
     def default_params(self) -> SamplingParams:
         names = ("temperature", "top_p", "top_k", "min_p", "repetition_penalty")
@@ -81,24 +83,35 @@ class Requests:
         variables: Mapping[str, Any] | None = None,
     ) -> Request:
         """A request for the assistant's next turn."""
-        prompt = self.template.render(messages, tools, **variables or {})
-        return self.completion(name, prompt, params, Turn.after(prompt, self.template.format, tools))
+        params, escaped = self._check_params(params), self.template.render(messages, tools, **variables or {})
+        self.need_tokenizer().check_size(name, text := unescape(escaped), self._capacity.max_model_len)
+        turn = Turn.after(escaped, self.template.format, tools)
+        return self._request(name, text, self.template.control.encode(escaped), params, turn)
 
-    def completion(self, name: str, prompt: Prompt, params: SamplingParams | None, turn: Turn | None = None) -> Request:
+    def completion(self, name: str, prompt: Prompt, params: SamplingParams | None) -> Request:
         """A request to continue a prompt, which errors call `name`."""
-        params = self._check_params(params)
-        text, tokens = self._encode(name, prompt)
+        params, fields = self._check_params(params), dict(prompt) if isinstance(prompt, Mapping) else {"prompt": prompt}
+        if not isinstance(salt := fields.pop("cache_salt", ""), str):
+            raise InputError(f"The cache_salt of {name} must be a string, not {salt!r:.80}.")
+        request = self._request(name, *self._encode(name, fields), params)
+        for sequence in request.sequences:
+            sequence.cache_salt = salt
+        return request
+
+    def _request(
+        self, name: str, text: str | None, tokens: Any, params: SamplingParams, turn: Turn | None = None
+    ) -> Request:
         tokens, longest = self._check_prompt(name, tokens, room=1), self._capacity.max_model_len
         with self._seeding:
             seeds = (self._seeds if params.seed is None else np.random.SeedSequence(params.seed)).spawn(params.n)
         sequences = [
             Sequence(
-                tokens=tokens.copy(),
+                tokens=tokens,
                 params=params,
                 key=seed.generate_state(2),
                 max_length=min(len(tokens) + (params.max_tokens or longest), longest),
                 max_chunk=longest,
-                reply=ReplyText(self._tokenizer, params, turn.format.tags if turn else ()),
+                reply=ReplyText(self._tokenizer, params, turn),
                 logprobs=None if params.logprobs is None else [],
                 prompt_logprobs=None if params.prompt_logprobs is None or index else [None],
             )
@@ -139,8 +152,7 @@ class Requests:
             raise InputError("Stop strings need a tokenizer, and this checkpoint has none. Use stop_token_ids.")
         return params
 
-    def _encode(self, name: str, prompt: Any) -> tuple[str | None, Any]:
-        fields = {"prompt": prompt} if isinstance(prompt, str) else prompt
+    def _encode(self, name: str, fields: dict[str, Any]) -> tuple[str | None, Any]:
         match fields:
             case {"multi_modal_data": _}:
                 raise InputError(
@@ -149,16 +161,17 @@ class Requests:
             case {"prompt_token_ids": tokens} if len(fields) == 1:
                 return None, tokens
             case {"prompt": str(text)} if len(fields) == 1:
+                self.need_tokenizer().check_size(name, text, self._capacity.max_model_len)
                 return text, self.need_tokenizer().encode(text)
         raise InputError(
-            f'{name} must be a string, {{"prompt": text}} or {{"prompt_token_ids": ids}}, not {prompt!r:.80}.'
+            f'{name} must be a string, {{"prompt": text}} or {{"prompt_token_ids": ids}}, not {fields!r:.80}.'
         )
 
     def _check_prompt(self, name: str, prompt: Any, room: int) -> list[int]:
         check_token_ids(name, prompt, ndim=1, vocab_size=self._vocab_size)
         tokens, longest = np.asarray(prompt).tolist(), self._capacity.max_model_len
         if len(tokens) + room > longest:
-            raise InputError(
+            raise ContextLengthError(
                 f"{name} has {len(tokens)} tokens, but max_model_len is {longest}{', reply included' if room else ''}. "
                 "Shorten it or raise max_model_len."
             )

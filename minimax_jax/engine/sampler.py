@@ -22,6 +22,8 @@ NO_TOKEN = -1
 
 # Dividing by less could overflow, and would leave only the best token anyway.
 GREEDY_BELOW = 1e-5
+# A stronger repetition penalty could overflow too, and would choose the same tokens.
+STRONGEST = 1e20
 SHORTLIST = 64
 GROUP = 256
 
@@ -156,5 +158,5 @@ def penalize(
 ) -> Logits:
     """Repetition counts the prompt and the reply; presence and frequency count the reply alone."""
     presence, frequency, repetition = (x[:, None] for x in penalties)
-    scale = jnp.where(in_prompt | (generated > 0), repetition, 1)
+    scale = jnp.where(in_prompt | (generated > 0), jnp.clip(repetition, 1 / STRONGEST, STRONGEST), 1)
     return jnp.where(logits > 0, logits / scale, logits * scale) - frequency * generated - presence * (generated > 0)

@@ -30,7 +30,7 @@ class Constraint(Protocol):
 @dataclass(eq=False)
 class Sequence:
     tokens: list[int]
-    """The prompt, then the reply so far."""
+    """The prompt, then the reply so far. Until there is a reply, the completions of one prompt share this list."""
     params: SamplingParams
     key: UInt32[np.ndarray, " 2"]
     max_length: int
@@ -38,6 +38,8 @@ class Sequence:
     """The most tokens that one step may feed."""
     reply: ReplyText
     constraint: Constraint | None = None
+    cache_salt: str = ""
+    """It shares cached prefixes only with sequences that have the same."""
     prompt_length: int = field(init=False)
 
     computed: int = 0
@@ -100,6 +102,8 @@ class Sequence:
 
     def append(self, token: int, model_stops: tuple[int, ...]) -> None:
         """Add a sampled token, and finish if it ends the reply."""
+        if len(self.tokens) == self.prompt_length:
+            self.tokens = self.tokens.copy()
         self.tokens.append(token)
         self.last_token_time = time.monotonic()
         self.first_token_time = self.first_token_time or self.last_token_time
@@ -115,6 +119,7 @@ class Sequence:
             self.finish_reason = "length"
         if self.finished:
             self.reply.close()
+            self.constraint = None
 
     def output(self, index: int) -> CompletionOutput:
         tokens, logprobs = self.generated, self.logprobs

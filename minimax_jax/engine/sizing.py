@@ -96,6 +96,7 @@ def describe_state(model: MiniMax, kv_dtype: DTypeLike, *, pages: int, slots: in
     vocab = model.config.vocab_size
     caches = describe_caches(model.config, model.mesh, model.dtype, kv_dtype, pages=pages, slots=slots + snapshots)
     history = History(table(jnp.bool_, vocab), table(jnp.int32, vocab))
+    caches = caches[: len(model.layers)]
     return State(caches, history, latest=table(jnp.int32), allowed=table(jnp.uint32, -(-vocab // 32)))
 
 

@@ -5,7 +5,8 @@ from collections.abc import Generator, Iterator
 from typing import Any
 
 from minimax_jax.chat.formats.base import PLAIN
-from minimax_jax.chat.parser import Part, ReplyParser, Turn, parse_reply
+from minimax_jax.chat.parser import Part, ReplyParser, parse_reply
+from minimax_jax.chat.turn import Turn
 from minimax_jax.engine.core import Engine
 from minimax_jax.engine.requests import Request
 from minimax_jax.engine.sequence import Sequence

@@ -11,7 +11,7 @@ from jaxtyping import Array, ArrayLike, Float32, Int
 
 from minimax_jax.errors import check_token_ids
 from minimax_jax.model.batch import Batch, Hidden
-from minimax_jax.model.cache import CACHE_SPECS, LayerCaches
+from minimax_jax.model.cache import CACHE_SPECS, LayerCache, LayerCaches
 from minimax_jax.model.layers.block import Block
 from minimax_jax.model.layers.lightning import decay_slopes
 from minimax_jax.model.layers.linear import Embedding
@@ -23,9 +23,14 @@ from minimax_jax.model.weights import Blueprint, named_weights
 Caches = TypeVar("Caches", LayerCaches, None)
 REPLICATED = PartitionSpec()
 
-# Layers of one kind have one pytree structure, so each kind is traced once however deep the model is.
-# XLA must inline them early, as it does by default: across a call that it keeps, it copies the caches.
-_run_block = jax.jit(Block.__call__)
+
+@jax.jit
+def _run_block(block: Block, *arguments: Any) -> tuple[Hidden, LayerCache | None]:
+    """Layers of one kind have one pytree structure, so each kind is traced once however deep the model is.
+
+    XLA must inline them early, as it does by default: across a call that it keeps, it copies the caches.
+    """
+    return block(*arguments)
 
 
 class MiniMax(nnx.Module):

@@ -3,12 +3,12 @@
 import asyncio
 import json
 import logging
-import secrets
 import time
 from collections.abc import AsyncIterator, Callable
 from typing import Any
 
 from fastapi import APIRouter, Depends, FastAPI, Request, Response
+from fastapi.middleware.cors import CORSMiddleware
 from fastapi.responses import StreamingResponse
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 from starlette.exceptions import HTTPException
@@ -16,7 +16,9 @@ from starlette.requests import ClientDisconnect
 
 from minimax_jax.config.engine import ServerOptions
 from minimax_jax.errors import InputError
+from minimax_jax.server import access
 from minimax_jax.server.backend import Backend
+from minimax_jax.server.bodies import Bodies, parse_object
 from minimax_jax.server.errors import ApiError
 from minimax_jax.server.jobs import Dispatcher, Job
 from minimax_jax.server.metrics import Metrics
@@ -34,25 +36,27 @@ class Service:
     def __init__(self, name: str, options: ServerOptions) -> None:
         self.name, self.options, self.metrics = name, options, Metrics()
         self.backend: Backend | None = None
-        self._created = int(time.time())
+        self._created, self._bodies = int(time.time()), Bodies(options)
         self._watchers: set[asyncio.Task[None]] = set()
 
-        api = APIRouter(prefix="/v1", dependencies=[Depends(self._authorize)])
+        api = APIRouter(prefix="/v1", dependencies=[Depends(self._check_key)])
         api.post("/chat/completions")(self._chat)
         api.post("/completions")(self._complete)
         api.get("/models")(self._models)
         api.get("/models/{name:path}")(self._model)
-        self.app = FastAPI(openapi_url=None, exception_handlers={ApiError: _refuse, HTTPException: _refuse})
+        refusals: dict[Any, Any] = {ApiError: _refuse, HTTPException: _refuse}
+        self.app = FastAPI(openapi_url=None, exception_handlers=refusals, dependencies=[Depends(self._check_page)])
+        if origins := options.allowed_origins:
+            self.app.add_middleware(CORSMiddleware, allow_origins=origins, allow_methods=["*"], allow_headers=["*"])
         self.app.include_router(api)
         self.app.get("/health")(self._health)
         self.app.get("/metrics")(self._metrics)
 
-    async def _authorize(self, request: Request) -> None:
-        scheme, _, key = request.headers.get("authorization", "").partition(" ")
-        if (wanted := self.options.api_key) and not (
-            scheme.lower() == "bearer" and secrets.compare_digest(key.encode("latin-1"), wanted.encode())
-        ):
-            raise ApiError(401, "Send this server's API key, as `Authorization: Bearer KEY`.", code="invalid_api_key")
+    async def _check_key(self, request: Request) -> None:
+        access.check_key(request, self.options)
+
+    async def _check_page(self, request: Request) -> None:
+        access.check_page(request, self.options)
 
     async def _health(self) -> Response:
         self._ready()
@@ -83,30 +87,22 @@ class Service:
         return response
 
     async def _generate(self, request: Request, kind: type[Body], prepare: Callable[..., Handler]) -> Response:
-        body, backend = kind.parse(await self._read(request)), self._ready()
-        self._check_name(body.model)
-        job = backend.dispatcher.open(body.choices, body.stream)
-        self._watchers.add(watcher := asyncio.create_task(_close_at_the_end(request, backend.dispatcher, job)))
-        watcher.add_done_callback(self._watchers.discard)
-        try:
+        async with self._bodies.read(request) as raw:
+            backend = self._ready()
+            body = await asyncio.to_thread(lambda: kind.checked(parse_object(raw, backend.max_model_len)))
+            self._check_name(body.model)
+            job = backend.dispatcher.open(body.choices, body.stream)
+            self._watchers.add(watcher := asyncio.create_task(_close_at_the_end(request, backend.dispatcher, job)))
+            watcher.add_done_callback(self._watchers.discard)
             handler = await asyncio.to_thread(prepare, backend, body)
-        except RecursionError:
-            raise InputError("The request is nested too deeply.") from None
+        salt = json.dumps([access.credential(request), body.cache_salt])
+        for sequence in handler.sequences:
+            sequence.cache_salt = salt
         backend.dispatcher.start(job, handler.sequences)
         if not body.stream:
             return _json(await handler.whole(job.updates()))
         events, unbuffered = _events(handler.chunks(job.updates())), {"Cache-Control": "no-cache"}
         return StreamingResponse(events, media_type="text/event-stream", headers=unbuffered)
-
-    async def _read(self, request: Request) -> bytes:
-        most, raw = self.options.max_request_bytes, bytearray()
-        async for piece in request.stream():
-            raw += piece
-            if len(raw) > most:
-                raise ApiError(
-                    413, f"The request is over this server's limit of {most} bytes.", code="request_too_large"
-                )
-        return bytes(raw)
 
     def _ready(self) -> Backend:
         if self.backend is None:
@@ -147,6 +143,8 @@ async def _events(chunks: AsyncIterator[Json]) -> AsyncIterator[str]:
 def _as_api_error(error: Exception) -> ApiError:
     if isinstance(error, ClientDisconnect):
         return ApiError(499, "The client has gone.")
+    if isinstance(error, RecursionError):
+        return ApiError(400, "The request is nested too deeply.")
     if not isinstance(error, ApiError | InputError):
         logger.error("A request has failed", exc_info=error)
     return ApiError.of(error)

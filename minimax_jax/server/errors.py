@@ -2,7 +2,7 @@
 
 from typing import Any, Self
 
-from minimax_jax.errors import InputError
+from minimax_jax.errors import ContextLengthError, InputError
 
 
 class ApiError(Exception):
@@ -14,6 +14,8 @@ class ApiError(Exception):
     def of(cls, error: Exception) -> Self:
         if isinstance(error, cls):
             return error
+        if isinstance(error, ContextLengthError):
+            return cls(400, str(error), code="context_length_exceeded")
         return cls(400, str(error)) if isinstance(error, InputError) else cls(500, f"{type(error).__name__}: {error}")
 
     @property

@@ -1,5 +1,7 @@
 """The life of a server: listen, load, warm up, answer, and finish what is running when told to stop."""
 
+import asyncio
+import gc
 import ipaddress
 import logging
 import signal
@@ -25,6 +27,34 @@ _BACKLOG = 2048
 _KEEP_ALIVE_SECONDS = 120
 
 
+class _HttpServer(uvicorn.Server):
+    """Drops a client that has stopped reading, which would otherwise keep its place, and the server, for ever."""
+
+    def __init__(self, config: uvicorn.Config, patience: int) -> None:
+        super().__init__(config)
+        self._patience = patience
+
+    async def serve(self, sockets: list[socket.socket] | None = None) -> None:
+        watching = asyncio.create_task(self._drop_stalled_clients())
+        try:
+            await super().serve(sockets)
+        finally:
+            watching.cancel()
+
+    async def _drop_stalled_clients(self) -> None:
+        before: dict[asyncio.Transport, tuple[int, int]] = {}
+        while True:
+            await asyncio.sleep(1)
+            now = {}
+            for transport in [connection.transport for connection in self.server_state.connections]:
+                if unsent := transport.get_write_buffer_size():
+                    earlier, seconds = before.get(transport, (0, 0))
+                    now[transport] = unsent, 0 if unsent < earlier else seconds + 1
+                    if now[transport][1] > self._patience:
+                        transport.abort()
+            before = now
+
+
 def serve(load: Callable[[], LLM], name: str, options: ServerOptions) -> bool:
     """Answer until a signal comes, and say whether the engine stayed sound. It must be called on the main thread."""
     service = Service(name, options)
@@ -33,13 +63,14 @@ def serve(load: Callable[[], LLM], name: str, options: ServerOptions) -> bool:
         log_config=None,  # Its own would close the process's other log handlers.
         log_level="warning",
         lifespan="off",
+        proxy_headers=False,  # Any client could then pass for another, and share its cached prefixes.
         backlog=_BACKLOG,
         timeout_keep_alive=_KEEP_ALIVE_SECONDS,
     )
-    server, listener = uvicorn.Server(config), _listen(options.host, options.port)
+    server, listener = _HttpServer(config, options.client_timeout), _listen(options.host, options.port)
     address, port = listener.getsockname()[:2]
     url = f"http://{f'[{address}]' if ':' in address else address}:{port}"
-    if not options.api_key and not ipaddress.ip_address(address).is_loopback:
+    if not options.keys and not ipaddress.ip_address(address).is_loopback:
         logger.warning("Anyone who can reach %s can use this model. --api-key would ask them for a key.", url)
     logger.info("Listening at %s, where /health will say when the model is ready", url)
     http = threading.Thread(target=server.run, args=([listener],), name="http", daemon=True)
@@ -84,6 +115,7 @@ def _prepare(llm: LLM, service: Service) -> Backend:
     logger.info("Replies are read as %s. Compiling every step, so that no request has to wait for that", format.name)
     grammars = GrammarCompiler(tokenizer, engine.vocabulary, format.tags)
     llm.warm_up()
+    gc.freeze()  # A collection stops every thread, and would otherwise walk all that compiling has left.
     service.metrics.watch(engine.scheduler)
     dispatcher = Dispatcher(engine, service.metrics, service.options.max_queued)
     return Backend(service.name, llm.max_model_len, llm._requests, grammars, dispatcher)

@@ -5,6 +5,9 @@ from collections.abc import Iterable
 from typing import Any
 
 ANY = "(?s:.*)"
+# llguidance sees at once that the opposite of this is empty. For `ANY`, which is only valid UTF-8, it would search
+# every length that a string may have, and run out of memory.
+_ANY_BYTES = r"(~/[^\s\S]/)"
 
 
 def escape(text: str) -> str:
@@ -35,7 +38,7 @@ class Grammar:
 
     def text_until(self, end: str, without: str | None = None, text: str = ANY) -> str:
         """Text up to and with the first match of `end`. All three arguments are regular expressions."""
-        body = f"(/{text}/ & ~/{ANY}{without}{ANY}/) /{end}/" if without else f"/{text}{end}/"
+        body = f"(/{text}/ & ~(/{ANY}{without}/ {_ANY_BYTES})) /{end}/" if without else f"/{text}{end}/"
         return self.define(self.name(), body, "[lazy]")
 
     def json(self, schema: dict[str, Any], root: Any = None, *, lenient: bool = False) -> str:

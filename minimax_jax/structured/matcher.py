@@ -27,16 +27,18 @@ class GrammarMatcher:
     allowed: UInt32[np.ndarray, " vocab/32"]
 
     def __init__(self, matcher: LLMatcher, stops: UInt32[np.ndarray, " vocab/32"], size: int) -> None:
-        self._matcher, self._stops, self._size = matcher, stops, size
+        self._matcher, self._stops, self._size, self._shared = matcher, stops, size, False
         if error := self.look_ahead([self])[0]:
             raise error
 
     def copy(self) -> Self:
-        twin = copy.copy(self)
-        twin._matcher = self._matcher.deep_copy()
-        return twin
+        """A matcher can take megabytes, so each copy makes its own only once its reply has begun."""
+        self._shared = True
+        return copy.copy(self)
 
     def accept(self, token: int) -> bool:
+        if self._shared:
+            self._matcher, self._shared = self._matcher.deep_copy(), False
         self._matcher.consume_token(token)
         return self._matcher.is_stopped() and not self._matcher.is_error()
 
@@ -55,7 +57,7 @@ class GrammarMatcher:
 
 
 class GrammarCompiler:
-    def __init__(self, tokenizer: Tokenizer, vocabulary: Vocabulary, tags: Sequence[str]) -> None:
+    def __init__(self, tokenizer: Tokenizer, vocabulary: Vocabulary, tags: tuple[str, ...]) -> None:
         self.token_bytes = _token_bytes(tokenizer, vocabulary.size)
         unusable = tokenizer.special_ids(but=tags).union(vocabulary.untrained_ids, vocabulary.stop_token_ids)
         usable = [b"" if token in unusable else spelled for token, spelled in enumerate(self.token_bytes)]

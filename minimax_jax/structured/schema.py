@@ -63,8 +63,19 @@ class Schema:
 
     @functools.cached_property
     def types(self) -> set[str]:
-        """Where none is named, a value is text unless it plainly has structure."""
-        return {name for option in self.options for name in types_of(option)} or {"string", "array", "object"}
+        """Where none is named, a value is text unless it is true or false, or plainly has structure."""
+        named = {name for option in self.options for name in types_of(option)}
+        return named or {"string", "boolean", "array", "object"}
+
+    @functools.cached_property
+    def properties(self) -> list[str]:
+        return list(dict.fromkeys(key for option in self.options for key in part(option, "properties", dict)))
+
+    @functools.cached_property
+    def required(self) -> list[str]:
+        """The keys that every kind of object here must have."""
+        lists = [part(option, "required", list) for option in self.options if "object" in types_of(option)]
+        return [key for key in (lists or [[]])[0] if isinstance(key, str) and all(key in each for each in lists[1:])]
 
     def member(self, key: str) -> "Schema":
         named = [found[key] for option in self.options if key in (found := part(option, "properties", dict))]
@@ -78,10 +89,7 @@ class Schema:
         return Schema(list(map(node, self.options)), self.root)
 
     def required_nullables(self) -> list[str]:
-        """The keys that every kind of object here must have, and that may be null."""
-        required = [part(option, "required", list) for option in self.options if "object" in types_of(option)]
-        keys = (key for key in (required or [[]])[0] if isinstance(key, str) and all(key in each for each in required))
-        return [key for key in keys if "null" in self.member(key).types]
+        return [key for key in self.required if "null" in self.member(key).types]
 
     def _flatten(self, node: Any, followed: set[str]) -> Iterator[Option]:
         """Each reference is followed once, which ends cycles. `allOf` counts as a choice too, which is wider."""

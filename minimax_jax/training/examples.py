@@ -10,10 +10,18 @@ from typing import Any, NamedTuple
 import numpy as np
 from jaxtyping import Bool, Int32
 
-from minimax_jax.chat.parser import Turn
+from minimax_jax.chat.control_tokens import unescape
+from minimax_jax.chat.messages import Entry, read_messages
 from minimax_jax.chat.template import ChatTemplate
+from minimax_jax.chat.turn import Turn
 from minimax_jax.errors import InputError, check_token_ids
 from minimax_jax.tokenizer import Tokenizer
+
+_MISPLACED = {
+    **dict.fromkeys(("thinking", "reasoning", "reasoning_content"), 'in its turn, or under "chat_template_kwargs"'),
+    **dict.fromkeys(("system_prompt", "developer"), 'as "system"'),
+    "functions": 'as "tools"',
+}
 
 
 class Example(NamedTuple):
@@ -26,6 +34,7 @@ class Reader:
     def __init__(self, tokenizer: Tokenizer, stops: tuple[int, ...], vocab_size: int, limits: dict[str, int]) -> None:
         """`limits` has each bound on an example's length, by what a message would call it."""
         self._tokenizer, self._stops, self._vocab_size, self._limits = tokenizer, stops, vocab_size, limits
+        self._longest = min(limits.values())
 
     def read(self, path: Path) -> list[list[Example]]:
         """Each line's examples. Nothing is cut or skipped: the first line that cannot be used is an error."""
@@ -49,36 +58,42 @@ class Reader:
 
     @functools.cached_property
     def _template(self) -> ChatTemplate:
-        return ChatTemplate(self._tokenizer)
+        return ChatTemplate(self._tokenizer, self._longest)
 
     def _examples(self, record: dict[str, Any]) -> list[Example]:
         if ("text" in record) == ("messages" in record):
             raise InputError('It must have exactly one of "text" and "messages".')
         if "messages" in record:
-            return list(self._turns(record["messages"], record.get("tools")))
+            return list(self._turns(*_conversation(record)))
         if not isinstance(record["text"], str) or not record["text"]:
             raise InputError('"text" must be a string that is not empty.')
         if "tools" in record:
             raise InputError('"tools" goes with "messages", and not with "text".')
+        self._tokenizer.check_size("It", record["text"], self._longest)
         tokens = self._tokenizer.encode(record["text"])
         tokens += () if tokens and tokens[-1] in self._stops else self._stops[:1]
         return [Example(np.array(tokens, np.int32), np.ones(len(tokens), bool))]
 
-    def _turns(self, messages: Any, tools: Any) -> Iterator[Example]:
+    def _turns(self, messages: Any, tools: Any, settings: dict[str, Any]) -> Iterator[Example]:
         """Each assistant's turn is learned after the very prompt that it would be given in use.
 
         Turns share an example for as long as each prompt extends the text before it. M2's, for one, does not once it
         has dropped some earlier reasoning.
         """
-        if tools is not None and not (isinstance(tools, list) and all(isinstance(tool, dict) for tool in tools)):
-            raise InputError('"tools" must be a list of objects.')
-        self._template.render(messages, tools, add_generation_prompt=False)
-        turns = [index for index, message in enumerate(messages) if _is_learned(index, message)]
-        if not turns or not turns[0]:
+
+        def render(count: int | None, prompt: bool) -> str:
+            return self._template.render(messages[:count], tools, **settings | {"add_generation_prompt": prompt})
+
+        render(None, prompt=False)
+        entries = sorted(read_messages(messages, self._template.format))
+        turns = [entry for entry in entries if _is_learned(entry)]
+        if not turns or not turns[0].number:
             raise InputError('"messages" must have an assistant\'s turn to learn, and a message before the first.')
         text, pieces = "", list[tuple[str, bool]]()
-        for index in turns:
-            prompt, reply = self._prompt_and_reply(messages[: index + 1], tools)
+        for turn in turns:
+            prompt, reply = self._split(turn, render(turn.number, prompt=True), render(turn.number + 1, prompt=False))
+            if turn.reasoning.strip() not in unescape(reply):
+                raise InputError(f"Message {turn.number} has reasoning, for which the chat template has no place.")
             if not prompt.startswith(text):
                 yield self._join(pieces)
                 text, pieces = "", []
@@ -86,13 +101,9 @@ class Reader:
             text = prompt + reply
         yield self._join(pieces)
 
-    def _prompt_and_reply(self, messages: list[Any], tools: Any) -> tuple[str, str]:
-        """The prompt for the last message, and that message as the model would write it."""
-        template, format = self._template, self._template.format
-        prompt, whole = (
-            template.render(messages[:-1], tools),
-            template.render(messages, tools, add_generation_prompt=False),
-        )
+    def _split(self, turn: Entry, prompt: str, whole: str) -> tuple[str, str]:
+        """The prompt for a turn, and that turn as the model would write it."""
+        format = self._template.format
         if whole.startswith(prompt):
             return prompt, whole[len(prompt) :]
         if Turn.after(prompt, format, None).thinking and whole.startswith(
@@ -101,7 +112,7 @@ class Reader:
             # The prompt opens the reasoning and this turn has none, so the model has to learn to close it at once.
             return prompt, format.think[1] + "\n\n" * format.padded + whole[len(before) :]
         raise InputError(
-            f"The chat template's prompt for message {len(messages) - 1} is not how it begins that message, so the "
+            f"The chat template's prompt for message {turn.number} is not how it begins that message, so the "
             'assistant\'s part cannot be told. Give the conversation as "text".'
         )
 
@@ -109,7 +120,7 @@ class Reader:
         tokens: list[int] = []
         learned: list[bool] = []
         for text, is_reply in pieces:
-            tokens += (more := self._tokenizer.encode(text))
+            tokens += (more := self._template.control.encode(text))
             # A template may put a line end after the stop token, which the model never gets to write.
             written = max((place + 1 for place, token in enumerate(more) if token in self._stops), default=len(more))
             learned += [is_reply and place < written for place in range(len(more))]
@@ -139,7 +150,26 @@ def _parse(line: bytes) -> dict[str, Any]:
     return {key: value for key, value in record.items() if value is not None}
 
 
-def _is_learned(index: int, message: dict[str, Any]) -> bool:
-    if (weight := message.get("weight")) is not None and (weight not in (0, 1) or message["role"] != "assistant"):
-        raise InputError(f"Message {index} has a weight, which must be 0 or 1 and on an assistant's turn.")
-    return message["role"] == "assistant" and weight != 0
+def _conversation(record: dict[str, Any]) -> tuple[list[Any], Any, dict[str, Any]]:
+    """The messages, the tools and the template's settings. A key that may be part of the conversation is never lost."""
+    messages, tools, settings = record["messages"], record.get("tools"), record.get("chat_template_kwargs", {})
+    if not isinstance(messages, list) or not isinstance(settings, dict):
+        raise InputError('"messages" must be a non-empty list, and "chat_template_kwargs" an object.')
+    if tools is not None and not (isinstance(tools, list) and all(isinstance(tool, dict) for tool in tools)):
+        raise InputError('"tools" must be a list of objects.')
+    for key, place in _MISPLACED.items():
+        if record.get(key, "") not in ("", []):
+            raise InputError(f'"{key}" beside "messages" would be lost. Give it {place}, or rename it.')
+    if (system := record.get("system")) and messages[:1] != [first := {"role": "system", "content": system}]:
+        messages = [first, *messages]
+    return messages, tools, settings
+
+
+def _is_learned(entry: Entry) -> bool:
+    if (weight := entry.given.get("weight")) is not None and (weight not in (0, 1) or entry.role != "assistant"):
+        raise InputError(f"Message {entry.number} has a weight, which must be 0 or 1 and on an assistant's turn.")
+    if not entry.text and (unread := [key for key in ("value", "text") if entry.given.get(key)]):
+        raise InputError(f'Message {entry.number} has its text under "{unread[0]}". Give it as "content".')
+    if entry.role == "assistant" and weight != 0 and not (entry.text.strip() or entry.calls):
+        raise InputError(f'Message {entry.number} is an empty answer. Give it "content" or "tool_calls".')
+    return entry.role == "assistant" and weight != 0

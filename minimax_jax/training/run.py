@@ -23,6 +23,7 @@ from minimax_jax.config.training import TrainingOptions
 from minimax_jax.errors import InputError
 from minimax_jax.loading.prepare import PreparedModel, prepare
 from minimax_jax.loading.weights import stop_tokens
+from minimax_jax.model.weights import named_weights
 from minimax_jax.runtime import enable_compilation_cache, request_memory_pool
 from minimax_jax.training.batches import LEAST_TO_HOLD_OUT, Packer, hold_out, shuffled
 from minimax_jax.training.examples import Example, Reader
@@ -91,13 +92,19 @@ def finetune(
 
     base.download()
     digest = hashlib.sha256(b"|".join(part.tobytes() for example in training + measuring for part in example))
-    run = {"model": identify(base), "data": digest.hexdigest(), "dtype": described.dtype.name}
+    identity = identify(cast(Checkpoint, prepared.source))
+    weights = hashlib.sha256(repr(sorted(identity.items())).encode())
+    run = {"model": weights.hexdigest(), "data": digest.hexdigest(), "dtype": described.dtype.name}
     # The data's digest covers the first of these, and the second does not change the result.
     run |= {name: value for name, value in vars(recipe).items() if name not in ("eval_data", "save_every")}
     with workspace(output, run) as work:
         # An old checkpoint stays until the new one is whole. The result is smaller than either.
         require_space({"the run": (output, (1 if work.step else 2) * 12 * count)})
-        return _train(prepared, count, recipe, training, measuring, work, output, progress or (lambda step: None))
+        result = FinetuneResult(path=output, losses=[], held_out_losses={})
+        trained = _train(prepared, count, recipe, training, measuring, work, result, progress or (lambda step: None))
+        dtypes = {name: variable.dtype for name, variable in named_weights(described).items()}
+        save_tuned(cast(Checkpoint, prepared.source), identity, trained, dtypes, output)
+    return result
 
 
 def _read(prepared: PreparedModel, files: list[Path], recipe: TrainingOptions) -> tuple[list[Example], list[Example]]:
@@ -122,9 +129,10 @@ def _train(
     training: list[Example],
     measuring: list[Example],
     work: Workspace,
-    output: Path,
+    result: FinetuneResult,
     report: Callable[[TrainingStep], object],
-) -> FinetuneResult:
+) -> dict[str, Any]:
+    """Returns the weights that were trained, and adds the losses to `result`."""
     from minimax_jax.training.step import Trainer  # Late, so that other commands do not wait for optax.
 
     save_every = recipe.save_every or math.ceil(recipe.steps / 5)
@@ -135,7 +143,6 @@ def _train(
         *(len(training), len(measuring), recipe.steps, recipe.accumulation, packer.tokens),
     )
     trainer, held_out = Trainer(prepared.load(), recipe), packer.pack(packer.group(measuring)) if measuring else None
-    result = FinetuneResult(path=output, losses=[], held_out_losses={})
     if done:
         logger.info("Resuming after step %d, from %s", done, work.folder)
         trainer.state, history = work.load(trainer.state)
@@ -160,5 +167,4 @@ def _train(
             work.save(step, trainer.state, {"losses": result.losses, "held_out_losses": pairs})
         figures = {"loss": loss, "gradient_norm": norm, "tokens_per_second": speed}
         report(TrainingStep(step=step, steps=recipe.steps, held_out_loss=result.held_out_losses.get(step), **figures))
-    save_tuned(cast(Checkpoint, prepared.source), trainer.state.weights, output)
-    return result
+    return trainer.state.weights

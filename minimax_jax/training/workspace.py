@@ -2,10 +2,12 @@
 
 import contextlib
 import json
+import os
+import re
 import shutil
 from collections.abc import Iterator, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 import jax
 
@@ -15,7 +17,8 @@ from convert.orbax.metadata import orbax_quietened
 from minimax_jax.errors import InputError
 
 RUN_FILE = "run.json"
-_SUFFIX = ".training"
+_SUFFIX, _STEPS = ".training", "steps"
+_DIGESTS = ("model", "data")
 
 
 class Workspace:
@@ -52,16 +55,18 @@ def workspace(output: Path, run: Mapping[str, Any]) -> Iterator[Workspace]:
     import orbax.checkpoint.experimental.v1 as ocp
 
     folder = output.with_name(output.name + _SUFFIX)
-    if folder.exists() and not (folder / RUN_FILE).exists() and (not folder.is_dir() or any(folder.iterdir())):
+    if os.path.lexists(folder) and not _is_ours(folder):
         raise InputError(f"{folder} is where this run would work, and something else is there. Move it.")
     folder.mkdir(parents=True, exist_ok=True)
     with (folder / RUN_FILE).open("a+b", buffering=0) as file:
         if not lock(file):
             raise InputError(f"Another run is training into {output}. Let it finish, or stop it and try again.")
+        if not file.tell():
+            _record(file, run)
         with orbax_quietened():
             keep = ocp.training.preservation_policies.LatestN(1)
             checkpointer = ocp.training.Checkpointer(
-                folder / "steps", preservation_policy=keep, cleanup_tmp_directories=True
+                folder / _STEPS, preservation_policy=keep, cleanup_tmp_directories=True
             )
         work = Workspace(folder, checkpointer)
         try:
@@ -69,25 +74,51 @@ def workspace(output: Path, run: Mapping[str, Any]) -> Iterator[Workspace]:
                 if work.step:
                     _check_same(folder, run)
                 else:
-                    file.truncate(0)
-                    file.write(json.dumps(run, indent=2).encode())
-                    sync(folder / RUN_FILE)
+                    _record(file, run)
                 yield work
         except BaseException:
             if not work.step:
-                shutil.rmtree(folder, ignore_errors=True)
+                _remove(folder)
             raise
-        shutil.rmtree(folder)
+        _remove(folder)
+
+
+def _is_ours(folder: Path) -> bool:
+    """Whether a run made this folder, or it has nothing to lose. Other programs write a `run.json` too."""
+    if folder.is_symlink() or not folder.is_dir():
+        return False
+    is_blank = all(each.name == RUN_FILE and not each.lstat().st_size for each in folder.iterdir())
+    earlier = _read_run(folder)
+    return is_blank or all(re.fullmatch("[0-9a-f]{64}", str(earlier.get(name))) for name in _DIGESTS)
+
+
+def _record(file: BinaryIO, run: Mapping[str, Any]) -> None:
+    """It is written over and never cut short, so that a kill never leaves it empty beside the steps."""
+    with open(file.name, "r+b") as again:
+        again.write(json.dumps(run, indent=2).encode().ljust(os.fstat(file.fileno()).st_size))
+    sync(Path(file.name))
+
+
+def _read_run(folder: Path) -> dict[str, Any]:
+    try:
+        return {**json.loads((folder / RUN_FILE).read_bytes())}
+    except (OSError, TypeError, ValueError):
+        return {}
+
+
+def _remove(folder: Path) -> None:
+    """Only what a run makes. Anything else that has been put there keeps the folder."""
+    shutil.rmtree(folder / _STEPS, ignore_errors=True)
+    with contextlib.suppress(OSError):
+        (folder / RUN_FILE).unlink()
+        folder.rmdir()
 
 
 def _check_same(folder: Path, run: Mapping[str, Any]) -> None:
-    try:
-        earlier = json.loads((folder / RUN_FILE).read_bytes())
-    except ValueError:
-        earlier = {}
+    earlier = _read_run(folder)
     for name, value in run.items():
         if earlier.get(name) != value:
-            change = "has changed" if name in ("model", "data") else f"was {earlier.get(name)} and is now {value}"
+            change = "has changed" if name in _DIGESTS else f"was {earlier.get(name)} and is now {value}"
             raise InputError(
                 f"{folder} holds an unfinished run that cannot be resumed, because its {name} {change}. "
                 "Repeat the earlier command, or delete that folder to start again."

@@ -7,14 +7,15 @@ from typing import Self
 import numpy as np
 from jaxtyping import Bool, Float, Float64
 
-from minimax_jax.verify.trace import Positions, Trace
+from minimax_jax.verify.recording import Positions
+from minimax_jax.verify.trace import Trace
 
 WINDOWS = 4
 
 
 @dataclass(frozen=True)
 class Window:
-    """A stretch of positions. Its error is a median, since a router near a tie spoils single tokens in any run."""
+    """A stretch of positions. Its error is the median of theirs."""
 
     first: int
     last: int

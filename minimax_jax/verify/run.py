@@ -18,9 +18,10 @@ from minimax_jax.verify.checks import comparisons, outside, rules
 from minimax_jax.verify.checks.limits import tolerance
 from minimax_jax.verify.checks.round_trip import check_cache
 from minimax_jax.verify.metrics import Errors
+from minimax_jax.verify.recording import Choices, Positions
 from minimax_jax.verify.report import Check, Report
 from minimax_jax.verify.text import LEAST_TOKENS, make_tokens
-from minimax_jax.verify.trace import Feeder, Positions, Tokens, Trace, recorded_positions, run_whole
+from minimax_jax.verify.trace import Feeder, Tokens, Trace, recorded_positions, run_whole
 from minimax_jax.verify.variants import as_asked, in_float32, load_alone, with_options
 from pallas_kernels.attention import KVPages
 
@@ -56,11 +57,12 @@ def run_checks(
         outside.check_supported(config)
     ids = make_tokens(config, prepared.tokenizer, text, tokens)
     asked = as_asked(prepared, engine, len(ids))
-    job = _Job(mixers, ids, recorded_positions(config, len(mixers), len(ids)))
+    positions = recorded_positions(config, len(mixers), len(ids))
 
-    runs, direct, cache_dtype = job.run_asked(asked)
     logger.info("Running the float32 reference")
-    reference = run_whole(load_alone(exact)[0], ids, job.positions)
+    reference = run_whole(load_alone(exact)[0], ids, positions)
+    job = _Job(mixers, ids, positions, reference.choices)
+    runs, direct, cache_dtype = job.run_asked(asked)
     errors = job.compare(runs, dict.fromkeys(PHASES, reference))
     options = asked.options
     limits = tolerance(
@@ -71,6 +73,7 @@ def run_checks(
         comparisons.check_drift(errors),
         comparisons.check_layers(errors, mixers, limits),
         comparisons.check_routing(runs, reference, limits),
+        comparisons.check_blocks(runs, reference, limits),
         *direct,
         *job.check_twins(asked, runs, reference),
     ]
@@ -103,17 +106,17 @@ class _Job:
     mixers: tuple[Mixer, ...]
     tokens: Tokens
     positions: Positions
+    replay: Choices
 
     def run_asked(self, asked: PreparedModel) -> tuple[Runs, list[Check], jnp.dtype | None]:
         """The runs, the checks that need this model itself, and the format of its KV cache if it has one."""
         model, capacity = load_alone(asked)
-        feeder, runs, states = Feeder(model, capacity, self.tokens, self.positions), {}, {}
+        feeder, runs, states = Feeder(model, capacity, self.tokens, self.positions, self.replay), {}, {}
         for phase, decode in PHASES.items():
             logger.info("Running %s over %d tokens", phase, len(self.tokens))
-            runs[phase], caches = feeder.run(decode=decode)
-            states[phase] = rules.states_of(caches, feeder.slot)
-            left = jax.eval_shape(lambda x: x, caches)
-            del caches
+            runs[phase] = feeder.run(decode=decode)
+            states[phase] = rules.states_of(feeder.caches, feeder.slot)
+        left = jax.eval_shape(lambda x: x, feeder.caches)
         checks = [
             rules.check_decay(feeder, model.config),
             rules.check_state(states),
@@ -152,5 +155,5 @@ class _Job:
 
     def _run(self, how: str, variant: PreparedModel) -> Runs:
         logger.info("Running again %s", how)
-        feeder = Feeder(*load_alone(variant), self.tokens, self.positions)
-        return {phase: feeder.run(decode=decode)[0] for phase, decode in PHASES.items()}
+        feeder = Feeder(*load_alone(variant), self.tokens, self.positions, self.replay)
+        return {phase: feeder.run(decode=decode) for phase, decode in PHASES.items()}

@@ -22,7 +22,8 @@ from convert.hf.shards import read_weight_map
 from convert.orbax.reading import is_orbax
 from convert.tensors.names import is_stacked, released_names
 from minimax_jax.verify.checks.slopes import exact_slopes
-from minimax_jax.verify.trace import Positions, Trace
+from minimax_jax.verify.recording import Positions
+from minimax_jax.verify.trace import Trace
 from minimax_jax.verify.variants import read_whole
 
 # It would report the decay buffers as missing on every load. `_build` checks the report itself.

@@ -22,12 +22,14 @@ def with_options(prepared: PreparedModel, **changes: object) -> PreparedModel:
 
 
 def as_asked(prepared: PreparedModel, limits: Limits, tokens: int) -> PreparedModel:
-    """With each default filled in, and a context that holds the text."""
+    """With each default filled in, and a context that holds the text. It is refused now if it is too large."""
     if (longest := limits.max_model_len or tokens) < tokens:
         raise InputError(f"The text has {tokens} tokens, but max_model_len is {longest}. Lower --tokens.")
     model = prepared.describe()
     sizes = {"tensor_parallel_size": model.mesh.size, "expert_parallel_size": ways(model.mesh, "experts")}
-    return replace(with_options(prepared, dtype=model.dtype, **sizes), limits=replace(limits, max_model_len=longest))
+    asked = replace(with_options(prepared, dtype=model.dtype, **sizes), limits=replace(limits, max_model_len=longest))
+    _fit(asked)
+    return asked
 
 
 def in_float32(prepared: PreparedModel, limits: Limits) -> PreparedModel:

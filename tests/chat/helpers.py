@@ -2,11 +2,14 @@
 
 import json
 
-from minimax_jax.chat.parser import ReplyParser, Turn, parse_reply
+from minimax_jax.chat.control_tokens import unescape
+from minimax_jax.chat.parser import ReplyParser, parse_reply
 from minimax_jax.chat.template import ChatTemplate
+from minimax_jax.chat.turn import Turn
 from minimax_jax.structured.schema import argument_schemas
 from minimax_jax.tokenizer import Tokenizer
 from tests import tiny
+from tests.shared import shared
 
 # Each reads what its namesake reads, and spells replies as it does.
 TEXT_01_LIKE = (
@@ -24,12 +27,54 @@ M2_LIKE = (
     "{% endfor %}{{ '</invoke>\\n' }}{% endfor %}</minimax:tool_call>{% endif %}<|end|>{% endfor %}"
     "{% if add_generation_prompt %}{{ '<|assistant|><think>\\n' }}{% endif %}"
 )
+M1_LIKE = (
+    "{% if tools %}<|system|>Answer in <tool_calls>: {{ tools | tojson }}<|end|>{% endif %}"
+    "{% for m in messages if m.role in ('system', 'user', 'assistant', 'tool') %}<|{{ m.role }}|>"
+    "{{ m.content[0].name }}{{ m.content[0].text }}<|end|>{% endfor %}"
+    "{% if add_generation_prompt %}<|assistant|>{% endif %}"
+)
+# It reads an instruction only at the start, as the released M2's and M3's do.
+M3_LIKE = (
+    "{% macro nest(value) %}{% if value is mapping %}{% for key, each in value.items() if each is not none %}"
+    "@<{{ key }}>{{ nest(each) }}@</{{ key }}>{% endfor %}{% elif value is string %}{{ value }}"
+    "{% elif value is sequence %}{% for each in value %}@<item>{{ nest(each) }}@</item>{% endfor %}"
+    "{% else %}{{ value | tojson }}{% endif %}{% endmacro %}"
+    "<|system|>{{ identity }}{{ messages[0].content if messages[0].role in ('system', 'developer') }}"
+    "{{ tools | tojson if tools }}<|end|>"
+    "{% for m in messages if m.role in ('user', 'assistant', 'tool') %}<|{{ m.role }}|>"
+    "{% if m.role == 'assistant' %}{{ '<mm:think>' + m.reasoning_content if m.reasoning_content }}</mm:think>"
+    "{% endif %}{{ m.content }}{% if m.tool_calls %}@<tool_call>{% for call in m.tool_calls %}"
+    '@<invoke name="{{ call.function.name }}">{{ nest(call.function.arguments) }}@</invoke>{% endfor %}'
+    "@</tool_call>{% endif %}<|end|>{% endfor %}{% if add_generation_prompt %}<|assistant|>"
+    "{{ {'enabled': '<mm:think>', 'disabled': '</mm:think>'}.get(thinking_mode, '') }}{% endif %}"
+).replace("@", "]<]minimax[>[")
+STAND_INS = {"Text-01 stand-in": TEXT_01_LIKE, "M1 stand-in": M1_LIKE, "M2 stand-in": M2_LIKE, "M3 stand-in": M3_LIKE}
+TEMPLATES = [*STAND_INS, "m1", "m2", "m3"]
+TURNS = ["[e~[", "]~b]", "]~!b[", "<end_of_sentence>", "<beginning_of_sentence>", "<function_call>"]
+TAGS = ["<think>", "</think>", "<minimax:tool_call>", "</minimax:tool_call>", "<mm:think>", "</mm:think>"]
+TAGS += ["<tool_call>", "</tool_call>", "]<]minimax[>["]
+
+
+def source_of(name):
+    return STAND_INS.get(name) or shared(f"templates/{name}.jinja").read_text()
+
+
+def tokenizer_with(folder, source):
+    """As in the releases, the tokens round a turn are special, and those within one are only added."""
+    tiny.write_tokenizer(folder)
+    (folder / "chat_template.jinja").write_text(source)
+    tokenizer = Tokenizer.find(folder)
+    tokenizer.backend.add_special_tokens(TURNS)
+    tokenizer.backend.add_tokens(TAGS)
+    return tokenizer
 
 
 def template_of(folder, source):
-    tiny.write_tokenizer(folder)
-    (folder / "chat_template.jinja").write_text(source)
-    return ChatTemplate(Tokenizer.find(folder))
+    return ChatTemplate(tokenizer_with(folder, source), max_tokens=4096)
+
+
+def prompt_of(template, *arguments, **settings):
+    return unescape(template.render(*arguments, **settings))
 
 
 def tool(name, properties, **more):

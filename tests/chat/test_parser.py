@@ -4,7 +4,8 @@ import pytest
 
 from minimax_jax.chat.formats import M1, M2, M3, TEXT_01
 from minimax_jax.chat.formats.base import PLAIN
-from minimax_jax.chat.parser import ReplyParser, Turn
+from minimax_jax.chat.parser import ReplyParser
+from minimax_jax.chat.turn import Turn
 from tests.chat.helpers import parse_at_every_split, same_json, tool, turn
 
 ADD = [tool("add", {"a": {"type": "integer"}, "s": {"type": "string"}})]

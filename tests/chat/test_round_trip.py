@@ -1,16 +1,25 @@
 """Random calls, rendered by each template and parsed back."""
 
+import re
+
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from minimax_jax.chat.parser import Turn
-from tests.chat.helpers import M2_LIKE, TEXT_01_LIKE, parse_at_every_split, same_json, template_of, tool
-from tests.shared import shared
+from minimax_jax.chat.formats import M2
+from minimax_jax.chat.turn import Turn
+from tests.chat.helpers import TEMPLATES, parse_at_every_split, prompt_of, same_json, source_of, template_of, tool
+from tests.chat.test_parser import CALLS
 
 AWKWARD = ["42", "none", "true", "1.5", "[1]", "{}", " ", "\n", "a<b && c", '"', "\\", "é😀", "</", "]<]", "```", ")"]
-TEXTS = st.lists(st.sampled_from(AWKWARD) | st.text(max_size=2), max_size=3).map("".join)
-KEYS = st.sampled_from(["a", "item", "name", "file-path", "größe", "arguments"])
+TAGS = ["<b>", "</a>", "<item>", "</item>", "<think>", "</think>", "</mm:think>", "</tool_call>", "</tool_calls>"]
+TAGS += ['<parameter name="a">', "</parameter>", '<invoke name="f0">', "</invoke>", "<minimax:tool_call>"]
+TAGS += ["</minimax:tool_call>", *(CALLS[format].replace("add", "f0") for format in CALLS)]
+# With no escapes, a text that ends one value and begins the next is two values.
+TWO_VALUES = re.compile(r"</parameter>\s*(<parameter|</invoke>\s*(<invoke|</?minimax))")
+TEXTS = st.lists(st.sampled_from(AWKWARD) | st.sampled_from(TAGS) | st.text(max_size=2), max_size=3).map("".join)
+TEXTS = TEXTS.filter(lambda text: not TWO_VALUES.search(text.replace(CALLS[M2].replace("add", "f0"), ".")))
+KEYS = st.sampled_from(["a", "item", "name", "file-path", "größe", "arguments", "a>", "tool_call"])
 SCALARS = st.one_of(
     values.map(lambda value, kind=kind: ({"type": kind}, value))
     for kind, values in {
@@ -42,11 +51,9 @@ def arrays(inner):
 ARGUMENTS = objects(st.recursive(SCALARS, lambda inner: arrays(inner) | objects(inner), max_leaves=3))
 
 
-@pytest.fixture(scope="module", params=["Text-01 stand-in", "M2 stand-in", "m1", "m2", "m3"])
+@pytest.fixture(scope="module", params=TEMPLATES)
 def template(request, tmp_path_factory):
-    stand_in = {"Text-01 stand-in": TEXT_01_LIKE, "M2 stand-in": M2_LIKE}.get(request.param)
-    source = stand_in or shared(f"templates/{request.param}.jinja").read_text()
-    return template_of(tmp_path_factory.mktemp("template"), source)
+    return template_of(tmp_path_factory.mktemp("template"), source_of(request.param))
 
 
 @settings(deadline=None, max_examples=25, derandomize=True)
@@ -57,7 +64,10 @@ def test_calls_come_back_the_same_at_every_split(template, calls, content):
     reasoning = "I will call." if template.format.think else ""
     question = {"role": "user", "content": "Go."}
     answer = {"role": "assistant", "content": content, "reasoning_content": reasoning, "tool_calls": written}
-    prompt, whole = template.render([question]), template.render([question, answer], add_generation_prompt=False)
+    prompt, whole = (
+        prompt_of(template, [question]),
+        prompt_of(template, [question, answer], add_generation_prompt=False),
+    )
     assert whole.startswith(prompt)
     reply = whole[len(prompt) :].removesuffix("[e~[\n").removesuffix("<end_of_sentence>\n").removesuffix("<|end|>")
 

@@ -8,7 +8,7 @@ from minimax_jax.chat.template import ChatTemplate
 from minimax_jax.engine.sequence import Sequence
 from minimax_jax.tokenizer import Tokenizer
 from tests import tiny
-from tests.chat.helpers import M2_LIKE, TEXT_01_LIKE, template_of
+from tests.chat.helpers import M2_LIKE, TEXT_01_LIKE, prompt_of, template_of
 from tests.shared import shared
 from tests.support import SMALL_FLAGS, greedy, small_llm
 
@@ -37,7 +37,7 @@ def test_a_template_that_reads_only_parts_gets_parts_named_results_and_written_c
     source = "{# <tool_calls> #}{% for m in messages %}[{{ m.content[0].name }}|{{ m.content[0].text }}]{% endfor %}"
     messages = copy.deepcopy(ROUND_TRIP)
     calls = '<tool_calls>\n{"name": "add", "arguments": {"z": 1, "a": "é"}}\n</tool_calls>'
-    assert template_of(tmp_path, source).render(messages) == f"[|Be brief.][|Add them.][|{calls}][add|3]"
+    assert prompt_of(template_of(tmp_path, source), messages) == f"[|Be brief.][|Add them.][|{calls}][add|3]"
     assert messages == ROUND_TRIP
 
 
@@ -56,9 +56,9 @@ def test_the_released_templates_give_transformers_token_ids(name):
     else:
         native = copy.deepcopy(ROUND_TRIP)
         native[2] |= {"content": "", "tool_calls": [{"function": {"name": "add", "arguments": arguments}}]}
-    prompt = ChatTemplate(tokenizer).render(ROUND_TRIP, TOOLS)
+    prompt = (template := ChatTemplate(tokenizer, 4096)).render(ROUND_TRIP, TOOLS)
     expected = tokenizer.pretrained.apply_chat_template(native, tools=TOOLS, add_generation_prompt=True)["input_ids"]
-    assert tokenizer.encode(prompt) == expected
+    assert template.control.encode(prompt) == expected
     assert '{"z": {}, "a": {}}' in prompt
 
 
@@ -70,7 +70,11 @@ def test_the_released_templates_give_transformers_token_ids(name):
         ([{"role": "robot", "content": "Hi"}], None, "role is one of"),
         ([{"role": "user"}], None, "content of message 0"),
         ([{"role": "user", "content": [{"type": "image_url"}]}], None, "only text"),
-        ([{"role": "assistant", "tool_calls": [{"function": {"name": "f", "arguments": "{"}}]}], None, "JSON object"),
+        (
+            [{"role": "assistant", "tool_calls": [{"function": {"name": "f", "arguments": "{a: 1"}}]}],
+            None,
+            "JSON object",
+        ),
         (ROUND_TRIP[:2], TOOLS, "no place for tools"),
         (ROUND_TRIP, None, "no place for tool calls"),
     ],
@@ -90,7 +94,7 @@ def test_a_missing_template_or_a_damaged_tokenizer_is_named(tmp_path):
     tiny.write_tokenizer(tmp_path)
     (tmp_path / "chat_template.jinja").unlink()
     with pytest.raises(InputError, match="no chat template"):
-        ChatTemplate(Tokenizer.find(tmp_path))
+        ChatTemplate(Tokenizer.find(tmp_path), 4096)
     (tmp_path / "tokenizer.json").write_text("version 1")
     with pytest.raises(CheckpointError, match="tokenizer"):
         Tokenizer.find(tmp_path)
@@ -134,7 +138,7 @@ def test_every_spelling_of_earlier_reasoning_renders_one_prompt(tmp_path, name, 
 
 def test_a_tag_in_the_content_beside_reasoning_is_content(tmp_path):
     answer = {"role": "assistant", "content": "Close it with </think>, twice: </think>.", "reasoning_content": ""}
-    assert answer["content"] in released(tmp_path, "m2").render([ROUND_TRIP[1], answer])
+    assert answer["content"] in prompt_of(released(tmp_path, "m2"), [ROUND_TRIP[1], answer])
 
 
 @pytest.mark.parametrize(("name", "expected"), [("m1", "M1"), ("m2", "M2"), ("m3", "M3")])
@@ -144,7 +148,7 @@ def test_the_template_names_the_format(tmp_path, name, expected):
 
 
 def test_roles_get_the_names_that_the_template_knows(tmp_path):
-    prompt = template_of(tmp_path, TEXT_01_LIKE).render(ROUND_TRIP, TOOLS)
+    prompt = prompt_of(template_of(tmp_path, TEXT_01_LIKE), ROUND_TRIP, TOOLS)
     assert '<function_call>```typescript\nfunctions.add({"z": 1, "a": "é"})\n```<|end|>[functionadd]3' in prompt
     assert template_of(tmp_path, M2_LIKE).render([{"role": "developer", "content": "Hi"}]).startswith("<|system|>Hi")
 
@@ -152,14 +156,17 @@ def test_roles_get_the_names_that_the_template_knows(tmp_path):
 @pytest.mark.parametrize(
     ("variables", "message"),
     [
-        ({"enable_thinking": False}, "'enable_thinking', which is no setting"),
+        ({"effort": "low"}, "'effort', which is no setting"),
+        ({"message": "Hi"}, "'message', which is no setting"),
+        ({"thinking": "no"}, "thinking must be true or false"),
+        ({"thinking": True, "thinking_mode": "disabled"}, "contradicts"),
         ({"chat_template": "{{ 1 }}"}, "'chat_template', which is no setting"),
         ({"messages": []}, "'messages', which is no setting"),
         ({"thinking_mode": "off"}, "one of enabled, disabled, adaptive"),
     ],
 )
 def test_a_setting_that_the_template_would_ignore_is_refused(tmp_path, variables, message):
-    template = template_of(tmp_path, "{# <mm:think> chat_template #}{{ thinking_mode }}" + tiny.CHAT_TEMPLATE)
+    template = template_of(tmp_path, "{# <mm:think> effort #}{{ thinking_mode }}" + tiny.CHAT_TEMPLATE)
     assert template.render(ROUND_TRIP[:2], thinking_mode="disabled").startswith("disabled")
     with pytest.raises(InputError, match=message):
         template.render(ROUND_TRIP[:2], **variables)
@@ -176,4 +183,5 @@ def test_llm_chat_and_the_chat_command_set_the_reasoning_apart(tmp_path, command
     (output,) = small_llm(folder).chat([ROUND_TRIP[1]], greedy(20, ignore_eos=False))[0].outputs
     assert output.text == "Hm.\n</think>\n\nYes"
     assert output.message == {"role": "assistant", "content": "Yes", "reasoning_content": "Hm."}
+    assert small_llm(folder).parse_reply(output.text) == output.message
     assert command("chat", folder, *SMALL_FLAGS, stdin="Well?\n")[:2] == (0, "Thinking: Hm.\n\nYes\n")

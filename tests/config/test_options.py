@@ -54,4 +54,4 @@ def test_the_api_key_may_come_from_the_environment(command, monkeypatch):
     monkeypatch.setattr(serving, "serve", lambda load, name, options: served.append((name, options)) or True)
     monkeypatch.setenv("MINIMAX_JAX_API_KEY", "secret")
     command("serve", "model", "--port", 0)
-    assert served == [("model", ServerOptions(api_key="secret", port=0))]
+    assert [(name, options.keys, options.port) for name, options in served] == [("model", ["secret"], 0)]

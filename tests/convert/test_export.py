@@ -2,17 +2,19 @@
 
 import json
 import re
+import signal
 
 import numpy as np
 import pytest
 import safetensors
 
 from convert import CheckpointError, convert_checkpoint, export, export_checkpoint
+from convert.io.staging import remove_abandoned, staged
 from minimax_jax import finetune
 from tests import tiny
-from tests.convert.helpers import INDEX
+from tests.convert.helpers import INDEX, edit_json
 from tests.shared import shared
-from tests.support import relative_errors, small_llm
+from tests.support import relative_errors, run_python, small_llm
 from tests.training.helpers import QUICK, write_adapter, write_lines
 
 SAMPLES = ["m1", "text01-hf", "m2-fp8", "m3", "m3-mxfp8", "m3.1-nvfp4"]
@@ -32,8 +34,13 @@ def assert_round_trip(source, scratch):
     before, after = raw_tensors(source), raw_tensors(exported)
     assert after.keys() == before.keys()
     assert [name for name in before if after[name] != before[name]] == []
+    config = json.loads((exported / "config.json").read_bytes())
+    gained = config != (given := json.loads((source / "config.json").read_bytes()))
+    if gained:
+        del config["quantization_config"]["modules_to_not_convert"]
+        assert config == given
     for file in {*source.glob("*.json"), *source.glob("*.jinja")} - {source / INDEX}:
-        assert (exported / file.name).read_bytes() == file.read_bytes()
+        assert (exported / file.name).read_bytes() == file.read_bytes() or (gained and file.name == "config.json")
     return exported
 
 
@@ -100,3 +107,57 @@ def test_an_existing_destination_is_left_alone(tmp_path):
     with pytest.raises(CheckpointError, match="already exists"):
         export_checkpoint(tiny.DATA / "format-1", tmp_path)
     assert [path.read_text() for path in tmp_path.iterdir()] == ["precious"]
+
+
+def test_the_code_that_auto_map_names_travels_and_what_is_missing_is_not_named(source, tmp_path, caplog):
+    code = {"modeling_x.py": "from .configuration_x import X\nraise SystemExit", "configuration_x.py": "X = 1"}
+    for name, text in (code | {"notes.py": "private"}).items():
+        (source / name).write_text(text)
+    kept = {"AutoModel": "modeling_x.Model", "AutoProcessor": "owner/other--processing.Processor"}
+    edit_json(source / "config.json", auto_map=kept | {"AutoConfig": "absent.Config"})
+    exported = export_checkpoint(convert_checkpoint(source, tmp_path / "orbax"), tmp_path / "hf")
+    assert {path.name: path.read_text() for path in exported.glob("*.py")} == code
+    assert json.loads((exported / "config.json").read_text())["auto_map"] == kept
+    assert "lacks the code for AutoConfig" in caplog.text
+
+
+def test_an_fp8_export_names_its_unquantized_matrices(source, tmp_path):
+    exported = export_checkpoint(convert_checkpoint(source, tmp_path / "fp8", quantize="fp8"), tmp_path / "hf")
+    plain = [name for name, each in raw_tensors(exported).items() if each["dtype"] != "F8_E4M3" and each["shape"][1:]]
+    listed = json.loads((exported / "config.json").read_text())["quantization_config"]["modules_to_not_convert"]
+    assert set(listed) == {name.removesuffix(".weight") for name in plain if name.endswith(".weight")}
+
+
+@pytest.mark.live
+@pytest.mark.parametrize("name", ["m2-fp8-head128", "m3-mxfp8-head128"])
+def test_an_fp8_export_loads_in_transformers_own_fp8_loader(tmp_path, name):
+    import torch
+    import transformers
+
+    plain = export_checkpoint(write_adapter(shared(f"samples/{name}"), tmp_path / "adapter")[0], tmp_path / "plain")
+    exported = export_checkpoint(convert_checkpoint(plain, tmp_path / "fp8", quantize="fp8"), tmp_path / "hf")
+    kind = transformers.AutoModelForCausalLM if name.startswith("m2") else transformers.AutoModelForImageTextToText
+    model, report = kind.from_pretrained(exported, dtype=torch.float32, output_loading_info=True)
+    assert not [key for keys in report.values() for key in keys if not re.search("vision|projector|patch_merge", key)]
+    tokens = list(b"Once upon a time. " * 3)
+    theirs = model(torch.tensor([tokens])).logits[0].detach().numpy()
+    assert np.median(relative_errors(theirs, small_llm(exported).logits(tokens))) < 0.01
+
+
+KILLED = """
+import os, signal, sys
+from convert import export_checkpoint
+export_checkpoint(*sys.argv[1:], progress=lambda done, total: done and os.kill(os.getpid(), signal.SIGKILL))
+"""
+
+
+def test_what_a_killed_export_leaves_is_removed_by_the_next_and_nothing_else_is(tmp_path):
+    source, output = tiny.DATA / "format-1", tmp_path / "hf[1]"
+    assert run_python("-c", KILLED, source, output).returncode == -signal.SIGKILL
+    (abandoned,) = tmp_path.iterdir()
+    (mine := tmp_path / "hf[1].partial-mine/checkpoint").mkdir(parents=True)
+    with staged(output) as running:
+        assert not abandoned.exists()
+        running.mkdir()
+        remove_abandoned(output)
+    assert sorted(tmp_path.iterdir()) == [output, mine.parent]

@@ -109,7 +109,7 @@ def test_an_error_while_one_loads_reaches_the_other(generate):
     processes = [generate(0, "--prompt", "Hi" * 99, "--max-model-len", 99), generate(1, "--max-model-len", 99)]
     (code, _, _), (their_code, _, their_err) = map(finish, processes)
     assert 0 not in (code, their_code)
-    assert "because process 0 failed (InputError" in their_err
+    assert "because process 0 failed (ContextLengthError" in their_err
 
 
 @pytest.mark.parametrize(

@@ -94,3 +94,9 @@ def test_many_requests_share_a_cache_that_is_too_small(llm, checkpoint):
 def test_it_can_be_turned_off(checkpoint):
     llm = small_llm(checkpoint("m2"), enable_prefix_caching=False)
     assert [ask(llm, SHARED).num_cached_tokens for _ in range(2)] == [0, 0]
+
+
+def test_prefixes_are_shared_only_under_one_salt(llm):
+    (prompt,) = random_prompts([200], seed=77)
+    salted = [prompt | {"cache_salt": salt} for salt in "aba"]
+    assert [llm.generate(each, greedy(1))[0].num_cached_tokens for each in [*salted, prompt]] == [0, 0, 128, 0]

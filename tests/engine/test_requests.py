@@ -214,3 +214,10 @@ def test_other_misuse_is_refused(llm):
     ]:
         with pytest.raises(InputError, match=message):
             call()
+
+
+@pytest.mark.parametrize(("penalty", "repeats"), [(1e-40, True), (3e38, False)])
+def test_an_extreme_repetition_penalty_is_only_a_strong_one(llm, penalty, repeats):
+    prompt = list(range(40, 80))
+    (result,) = llm.generate({"prompt_token_ids": prompt}, greedy(8, repetition_penalty=penalty))
+    assert [token in prompt for token in result.outputs[0].token_ids] == [repeats] * 8

@@ -125,7 +125,10 @@ def test_a_split_through_the_middle_of_a_packed_byte_is_refused():
 
 
 def test_the_released_template_takes_its_thinking_mode_and_refuses_an_image():
-    template, messages = ChatTemplate(Tokenizer.find(shared("samples/m3"))), [{"role": "user", "content": "Hi there"}]
+    template, messages = (
+        ChatTemplate(Tokenizer.find(shared("samples/m3")), 4096),
+        [{"role": "user", "content": "Hi there"}],
+    )
     enabled, disabled = (template.render(messages, thinking_mode=mode) for mode in ("enabled", "disabled"))
     assert "Hi there" in enabled
     assert enabled.endswith("<mm:think>")

@@ -30,7 +30,9 @@ GREEDY = {"model": "tiny", "temperature": 0, "extra_body": {"ignore_eos": True}}
 
 @pytest.fixture(scope="module")
 def server(folder):
-    with running(folder, "--api-key", KEY, "--max-queued", 4, "--max-request-bytes", 100_000) as server:
+    with running(
+        folder, "--api-key", KEY, "--api-key", "second", "--max-queued", 4, "--max-request-bytes", 100_000
+    ) as server:
         yield server.wait_until_ready()
         assert server.wait_until_idle()["compilations_total"] == 0
 
@@ -170,6 +172,52 @@ def test_tool_choice_none_neither_offers_nor_parses_calls(client):
     assert reply.usage.prompt_tokens < 20
 
 
+@pytest.mark.parametrize("streamed", [False, True])
+def test_reasoning_comes_in_the_fields_that_clients_read(client, streamed):
+    def message(**fields):
+        return chat(client, streamed, messages=HI, extra_body=fields, **say("Hm.\n</think>\n\nYes")).choices[0].message
+
+    assert (message().reasoning, message().reasoning_content) == ("Hm.", "Hm.")
+    apart = message(reasoning_split=True)
+    assert (apart.content, [each["text"] for each in apart.reasoning_details]) == ("Yes", ["Hm."])
+    assert message(reasoning_split=False).content == "<think>\nHm.\n</think>\n\nYes"
+
+
+@pytest.mark.parametrize("streamed", [False, True])
+def test_stop_strings_count_only_in_the_answer(client, streamed):
+    reply = chat(client, streamed, messages=HI, stop=["\n", "8", ">"], **say("8\nor 9\n</think>\n\nIt is 98."))
+    assert (reply.choices[0].message.reasoning_content, reply.choices[0].message.content) == ("8\nor 9", "It is 9")
+
+
+def test_a_call_that_was_cut_off_can_be_sent_back(client):
+    written = "</think>" + m2(("s", "a long poem"))
+    first = client.chat.completions.create(messages=HI, tools=TOOLS, max_tokens=written.index("poem"), **say(written))
+    (call,) = first.choices[0].message.tool_calls
+    assert call.function.arguments == '{"s": "a long '
+    messages = [*HI, first.choices[0].message, {"role": "tool", "tool_call_id": call.id, "content": "Cut off."}]
+    assert (
+        client.chat.completions.create(messages=messages, tools=TOOLS, **say("</think>Oh")).choices[0].message.content
+        == "Oh"
+    )
+
+
+def test_a_prompt_that_is_too_long_has_the_code_that_agents_compact_on(client):
+    for length in (600, 90_000):
+        with pytest.raises(openai.BadRequestError) as refused:
+            client.chat.completions.create(model="tiny", messages=[{"role": "user", "content": "a" * length}])
+        assert refused.value.code == "context_length_exceeded"
+
+
+def test_prefixes_are_shared_only_under_one_key_and_one_salt(server):
+    def cached(key, **fields):
+        with client_of(server, key) as client:
+            reply = client.completions.create(model="tiny", prompt="PIN 1234 " * 20, max_tokens=1, extra_body=fields)
+        return reply.usage.prompt_tokens_details.cached_tokens
+
+    assert [cached(KEY), cached("second"), cached(KEY, cache_salt="a")] == [0, 0, 0]
+    assert [cached(KEY), cached("second"), cached(KEY, cache_salt="a")] == [128] * 3
+
+
 def test_the_key_and_the_models_name_are_checked(server, client):
     assert [(model.id, model.max_model_len) for model in client.models.list()] == [("tiny", 512)]
     assert server.url.startswith("http://127.0.0.1:")
@@ -197,7 +245,10 @@ BAD = [
     ("completions", {"prompt": "a", "logit_bias": {"1": 5}}, "does not implement logit_bias"),
     ("completions", {"prompt": "a", "max_tokens": 0}, "only with echo"),
     ("completions", {"prompt": "a", "top_p": "0.5"}, "top_p: Input should be a valid number"),
-    ("completions", {"prompt": "a", "n": 10**9}, "this server holds 8"),
+    ("completions", {"prompt": "a", "n": 100}, "this server holds 8"),
+    ("completions", {"prompt": "a", "n": 1028}, "n: Input should be less than or equal to 128"),
+    ("completions", {"prompt": [1.0] * 9000}, "prompt.0.0: Input should be a valid integer"),
+    ("chat/completions", {"messages": [{}] * 20_001}, "at most 20000 items"),
     ("completions", {"prompt": "a", "stop": ["b"] * 65}, "at most 64"),
     ("completions", {"prompt": "a", "stream_options": {"include_usage": True}}, "needs stream"),
     ("chat/completions", {"messages": []}, "non-empty list"),

@@ -151,3 +151,20 @@ def test_what_cannot_be_enforced_is_refused_only_for_a_strict_tool(tokenizer, fo
     tools[0]["function"]["strict"] = True
     with pytest.raises(InputError, match=message):
         start(tokenizer, turn(format, tools), tools=tools, tool_choice="required")
+
+
+@pytest.mark.parametrize("format", [M1, M2, M3], ids=lambda format: format.name)
+def test_the_blank_lines_before_a_call_are_allowed_and_are_no_content(tokenizer, format):
+    reading, text = turn(format, [ADD], thinking=True), f"Hm.\n{format.think[1]}\n\n\n{CALLS[format]}"
+    assert follow(start(tokenizer, reading, tools=[ADD], tool_choice="required"), tokenizer, text)
+    assert parse_reply(reading, text)["content"] is None
+
+
+@pytest.mark.parametrize("least", [0, 5])
+@pytest.mark.parametrize("format", [M2, M3], ids=lambda format: format.name)
+def test_a_long_limit_on_a_string_is_kept_to_the_character(tokenizer, format, least):
+    tools = [tool("add", {"a": {"type": "string", "minLength": least, "maxLength": 2000}}, required=["a"])]
+    matcher = start(tokenizer, turn(format, tools, thinking=False), tools=tools, tool_choice="required")
+    for length in (4, 40, 2000, 2001):
+        text = CALLS[format].replace("1", "é" * length)
+        assert follow(matcher.copy(), tokenizer, text) == (least <= length <= 2000)

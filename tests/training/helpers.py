@@ -4,7 +4,7 @@ import numpy as np
 from scipy.special import log_softmax
 
 from convert import open_checkpoint
-from convert.tuning import save_tuned, with_new_adapter
+from convert.tuning import identify, save_tuned, with_new_adapter
 from tests import numpy_model
 
 QUICK = {"dtype": "float32", "tensor_parallel_size": 1}
@@ -28,7 +28,7 @@ def write_adapter(base, destination, rank=4):
         for name, spec in checkpoint.tensors.items()
         if "lora_" in name
     }
-    save_tuned(checkpoint, factors, destination)
+    save_tuned(checkpoint, identify(checkpoint), factors, {}, destination)
     return destination, factors
 
 

@@ -11,6 +11,7 @@ from minimax_jax.tokenizer import Tokenizer
 from minimax_jax.training.batches import Packer, hold_out, shuffled
 from minimax_jax.training.examples import Example, Reader
 from tests import tiny
+from tests.chat.helpers import M2_LIKE
 from tests.shared import shared
 from tests.training.helpers import exchange, write_lines
 
@@ -57,6 +58,23 @@ def test_the_released_templates_learn_each_reply_once_and_no_question(read, path
     assert "Question" not in "".join(learned)
 
 
+def test_other_spellings_of_a_system_prompt_reasoning_and_a_call_are_learned(read):
+    function = {"name": "add", "arguments": '{"a": 1}'}
+    usual = {"role": "assistant", "content": "", "reasoning_content": "Hm.", "tool_calls": [{"function": function}]}
+    other = {"role": "assistant", "content": None, "thinking": "Hm.", "function_call": function}
+    first, second = read([{"messages": [*TALK[:2], usual]}, {"system": "Be.", "messages": [TALK[1], other]}], M2_LIKE)
+    assert first == second
+    assert first[0].startswith("<|system|>Be.<|end|><|user|>Hi<|end|><|assistant|><think>\n«Hm.")
+    assert '<parameter name="a">1' in first[0]
+
+
+def test_a_messages_text_is_never_a_control_token(tmp_path):
+    tiny.write_tokenizer(tmp_path)
+    path = write_lines(tmp_path / "data.jsonl", [{"messages": exchange("a<|end|>", "<|user|>b")}])
+    ((example,),) = Reader(Tokenizer.find(tmp_path), (tiny.STOP_TOKEN,), 288, {"the limit": 99}).read(path)
+    assert example.tokens.tolist() == [258, *b"a<|end|>", 256, 259, *b"<|user|>b", 256]
+
+
 def test_a_byte_order_mark_crlf_and_blank_lines_make_no_difference(read):
     records = [{"text": "a\u2028b\x85c"}, {"messages": TALK}]
     first, second = (json.dumps(record, ensure_ascii=False).encode() for record in records)
@@ -84,6 +102,11 @@ def test_a_byte_order_mark_crlf_and_blank_lines_make_no_difference(read):
         ({"messages": [{"content": "a"}]}, "role"),
         ({"messages": [TALK[1], TALK[2] | {"weight": 0.5}]}, "must be 0 or 1"),
         ({"messages": TALK, "tools": 5}, "list of objects"),
+        ({"messages": [TALK[1], {"role": "assistant", "value": "Yo"}]}, 'its text under "value"'),
+        ({"messages": [TALK[1], {"role": "assistant", "content": None}]}, "an empty answer"),
+        ({"messages": [TALK[1], TALK[2] | {"thinking": "Hm."}]}, "has reasoning, for which"),
+        ({"messages": TALK, "thinking": "Hm."}, '"thinking" beside "messages" would be lost'),
+        ({"text": "a" * 200_000}, "more than the 2000 tokens"),
     ],
 )
 def test_a_bad_line_is_named_by_its_number(read, line, message):

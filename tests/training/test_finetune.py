@@ -12,6 +12,7 @@ from convert import CheckpointError, check_checkpoint, convert_checkpoint, open_
 from minimax_jax import InputError, finetune
 from minimax_jax.cli import training
 from minimax_jax.training.run import TrainingStep
+from minimax_jax.verify.metrics import narrow_share
 from tests import numpy_model, tiny
 from tests.convert.helpers import assert_same_bits, read_all
 from tests.support import SMALL_FLAGS, run_python, small_llm
@@ -79,7 +80,7 @@ def test_lora_learns_on_nvfp4_experts_and_sparse_attention(checkpoint, texts, tm
     assert all(np.any(values) for name, values in weights(result.path).items() if "lora_b" in name)
 
 
-def test_full_training_reports_true_losses_and_keeps_the_dtypes_and_the_routers_bias(checkpoint, texts, tmp_path):
+def test_full_training_reports_true_losses_and_keeps_the_routers_bias(checkpoint, texts, tmp_path):
     source, apart, seen = checkpoint("m2"), write_lines(tmp_path / "apart.jsonl", [{"text": "Line 99"}]), []
     options = {"steps": 10, "learning_rate": 3e-3, "eval_data": apart, "save_every": 4, "progress": seen.append}
     result = finetune(source, texts, tmp_path / "tuned", full=True, dtype="float32", tensor_parallel_size=4, **options)
@@ -90,10 +91,29 @@ def test_full_training_reports_true_losses_and_keeps_the_dtypes_and_the_routers_
     assert result.losses[-1] < result.losses[0] / 2
 
     before, after = weights(source), weights(result.path)
-    assert {name: each.dtype for name, each in after.items()} == {name: each.dtype for name, each in before.items()}
+    assert {each.dtype.name for each in after.values()} == {"float32"}
     assert all(np.array_equal(before[name], after[name]) == ("bias" in name) for name in before)
-    stored = minimax_jax.loss(minimax_jax.load(result.path, **QUICK), [held_out])
-    assert stored == pytest.approx(result.held_out_losses[10], rel=0.02)
+    stored = minimax_jax.loss(minimax_jax.load(result.path, tensor_parallel_size=1), [held_out])
+    assert stored == pytest.approx(result.held_out_losses[10], rel=1e-5)
+
+
+def test_full_training_in_bfloat16_saves_the_model_that_it_measured(base, texts, tmp_path):
+    """Routers and norms are float32 in any model, so they must not be rounded to the dtype that they came in."""
+    saved = weights(finetune(base, texts, tmp_path / "tuned", full=True, steps=2, tensor_parallel_size=1).path)
+    wide = {name for name in saved if name.endswith(("norm.weight", ".gate.weight"))}
+    assert {name for name in saved if saved[name].dtype == np.float32} == wide
+    assert all(narrow_share(saved[name]) < 0.05 for name in wide)
+
+
+@pytest.mark.parametrize("run", ['{"model": "mine", "data": "mine"}', ""])
+def test_a_folder_of_the_users_with_the_name_of_a_runs_is_left_alone(base, texts, tmp_path, run):
+    files = {"run.json": run, "notes.txt": "precious"}
+    (folder := tmp_path / "out.training").mkdir()
+    for name, text in files.items():
+        (folder / name).write_text(text)
+    with pytest.raises(InputError, match="something else is there"):
+        finetune(base, texts, tmp_path / "out", **QUICK)
+    assert {path.name: path.read_text() for path in folder.iterdir()} == files
 
 
 def test_accumulated_batches_count_as_one_and_a_step_is_adamws(base, tmp_path):
@@ -147,7 +167,9 @@ def test_a_killed_run_resumes_to_the_same_weights(base, texts, tmp_path, full):
         finetune(base, texts, output, **options | {"steps": 9})
     with pytest.raises(InputError, match="its data has changed"):
         finetune(base, write_lines(tmp_path / "other.jsonl", [{"text": "Hi"}]), output, **options)
+    (notes := tmp_path / "resumed.training" / "notes.txt").write_text("precious")
     resumed = finetune(base, texts, output, **options, progress=seen.append)
+    assert list(notes.parent.iterdir()) == [notes]
     assert [step.step for step in seen] == [4, 5, 6, 7, 8]
     assert (resumed.losses, resumed.held_out_losses) == (unbroken.losses, unbroken.held_out_losses)
     assert_same_bits(weights(output), weights(unbroken.path))

@@ -24,6 +24,7 @@ ROWS = [
     "drift",
     "layers",
     "routing",
+    "blocks",
     "decay",
     "state",
     "router",
@@ -46,7 +47,7 @@ def test_it_prints_a_verdict_for_each_row_and_draws_a_plot(hybrid, tmp_path):
     assert result.exit_code == 0, result.output
     assert "40 tokens in bfloat16" in result.stdout
     verdicts = [line.split()[:2] for line in result.stdout.splitlines()[-len(ROWS) :]]
-    assert verdicts == [[name, "skip" if name in ROWS[-3:] else "pass"] for name in ROWS]
+    assert verdicts == [[name, "skip" if name in ("blocks", *ROWS[-3:]) else "pass"] for name in ROWS]
     assert (tmp_path / "errors.png").read_bytes().startswith(b"\x89PNG")
 
 

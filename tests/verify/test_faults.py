@@ -6,6 +6,7 @@ import pytest
 from jax import lax
 
 from benchmarks.precision import faults
+from minimax_jax.engine.worker import steps
 from minimax_jax.model import stack
 from minimax_jax.model.layers import lightning, moe, norm, softmax
 from minimax_jax.model.sharding import device_count, shard_index
@@ -131,3 +132,23 @@ def test_a_kernel_that_is_slightly_wrong(checkpoint):
     with faults.planted(lightning, {"lightning_prefill": prefill}):
         report = verify(checkpoint("head128"), tokens=16, layers=1, kernels="pallas")
     assert report.failures == ["pallas"], findings(report)
+
+
+def test_the_step_that_ships_is_the_one_that_is_judged(m2):
+    def step(original, *arguments, **options):
+        caches, logits, hidden = original(*arguments, **options)
+        return caches, faults.to_bfloat16(logits), hidden
+
+    with faults.planted(steps, {"forward_step": step}):
+        report = verify(m2)
+    assert report.failures == ["logits"], findings(report)
+
+
+@pytest.mark.slow
+def test_wrong_blocks_are_reported_apart_from_the_arithmetic(checkpoint):
+    def select(original, index_q, cache, *rest, **options):
+        return original(-index_q if len(cache.keys) else index_q, cache, *rest, **options)
+
+    with faults.planted(softmax, {"select_blocks": select}):
+        report = verify(checkpoint("m3"), tokens=200)
+    assert report.failures == ["blocks"], findings(report)

@@ -35,7 +35,7 @@ def test_its_figures_are_those_of_the_engine(m2):
     asked = prepare(m2, *settings(max_model_len=150))
     feeder = Feeder(*load_alone(asked), tokens, positions)
     exact = run_whole(in_float32(asked, asked.limits).load(), tokens, positions)
-    decoded, prefilled = (feeder.run(decode=decode)[0] for decode in (True, False))
+    decoded, prefilled = (feeder.run(decode=decode) for decode in (True, False))
 
     engine = small_llm(m2, dtype="bfloat16", max_num_seqs=1).logits(tokens, chunk_size=1)[positions]
     assert np.median(relative_errors(decoded.logits, engine)) < 1e-5

@@ -1,6 +1,7 @@
 """What a reply format must say. By itself this is plain text, with no reasoning and no calls."""
 
-from collections.abc import Callable, Mapping, Sequence
+import json
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
 
 from minimax_jax.chat.scanner import Reading, Scanner, Sink
@@ -21,12 +22,20 @@ class ReplyFormat:
     think: tuple[str, ...] = ()
     calls: tuple[str, ...] = ()
     """Each is an opening and a closing tag, or nothing."""
+    call_starts: tuple[str, ...] = ()
+    """How each call within those tags begins."""
+    tagged_calls = False
+    """Whether that is with a tag, which shows a call even if the block's own opening tag is missing."""
+    always_thinks = False
     padded = False
     """Whether the tags stand on lines of their own. Those line ends belong to neither the reasoning nor the content."""
 
     @property
     def tags(self) -> tuple[str, ...]:
         return self.think + self.calls
+
+    def with_padding(self, tag: str) -> list[str]:
+        return [f"\n{tag}"] * self.padded + [tag]
 
     def read_call(self, text: Scanner, begin: Begin, write: Sink) -> Reading[bool]:
         """Read one call, write its arguments as JSON, and say whether it was whole."""
@@ -48,8 +57,24 @@ class ReplyFormat:
         """What goes before an earlier turn's content, for a template that drops `reasoning_content`."""
         return ""
 
-    def check_variables(self, variables: Mapping[str, Any]) -> None:
-        """Refuse values in `chat_template_kwargs` that the template would ignore."""
+    def settings(self, variables: Mapping[str, Any], known: Collection[str]) -> dict[str, Any]:
+        """`chat_template_kwargs` for a template that reads those in `known`. Clients have two names for one switch."""
+        settings = dict(variables)
+        for name in [name for name in ("thinking", "enable_thinking") if name in settings and name not in known]:
+            if not isinstance(wanted := settings.pop(name), bool):
+                raise InputError(f"{name} must be true or false, not {wanted!r:.80}.")
+            if "thinking_mode" in known:
+                if settings.setdefault("thinking_mode", mode := "enabled" if wanted else "disabled") != mode:
+                    raise InputError(f"{name} contradicts another of chat_template_kwargs. Give only one.")
+            elif not (wanted and self.always_thinks):
+                raise InputError(f"This model's template cannot turn reasoning on or off. Leave out {name}.")
+        return settings
+
+
+def written_arguments(call: Mapping[str, Any]) -> str:
+    """As JSON. They are a string already if the model's own was cut off or not valid."""
+    arguments = call["arguments"]
+    return arguments if isinstance(arguments, str) else json.dumps(arguments, ensure_ascii=False)
 
 
 PLAIN = ReplyFormat()

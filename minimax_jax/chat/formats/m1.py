@@ -1,8 +1,6 @@
 """M1 reasons in `<think>`, and writes each call as a line of JSON."""
 
-import json
-
-from minimax_jax.chat.formats.base import Begin, Calls, ReplyFormat
+from minimax_jax.chat.formats.base import Begin, Calls, ReplyFormat, written_arguments
 from minimax_jax.chat.formats.json_arguments import read_arguments, read_string
 from minimax_jax.chat.scanner import Reading, Scanner, Sink
 from minimax_jax.structured.lark import Grammar, literal
@@ -14,7 +12,8 @@ class M1Format(ReplyFormat):
     signs = ("<tool_calls>",)
     think = ("<think>", "</think>")
     calls = ("<tool_calls>", "</tool_calls>")
-    padded = True
+    call_starts = ("{",)
+    always_thinks = padded = True
 
     def read_call(self, text: Scanner, begin: Begin, write: Sink) -> Reading[bool]:
         """`{"name": "add", "arguments": {"a": 1}}`. Arguments that come first wait for the name."""
@@ -34,7 +33,9 @@ class M1Format(ReplyFormat):
                 seen = True
             else:
                 return False
-        if not named or not (yield from text.take_after_space("}")):
+        if not named or not (
+            (yield from text.take_after_space("}")) or (yield from text.peek_after_space(self.calls[1]))
+        ):
             return False
         write("" if seen else "{}")
         return True
@@ -44,7 +45,7 @@ class M1Format(ReplyFormat):
         return f"{before} {grammar.json(function.schema, lenient=not function.strict)} {literal('}')}"
 
     def write_calls(self, calls: Calls) -> str:
-        lines = (json.dumps({key: call[key] for key in ("name", "arguments")}, ensure_ascii=False) for call in calls)
+        lines = (f'{{"name": {to_json(call["name"])}, "arguments": {written_arguments(call)}}}' for call in calls)
         return "\n".join([self.calls[0], *lines, self.calls[1]])
 
     def write_reasoning(self, reasoning: str) -> str:

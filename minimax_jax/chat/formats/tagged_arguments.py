@@ -4,7 +4,7 @@ import contextlib
 import json
 
 from minimax_jax.chat.scanner import Reading, Scanner, Sink
-from minimax_jax.structured.schema import kind_of, to_json
+from minimax_jax.structured.schema import Schema, kind_of, to_json, values_of
 
 _DIGITS = tuple("-0123456789")
 _BEGINNINGS = {"integer": _DIGITS, "number": _DIGITS, "boolean": tuple("tfTF"), "array": ("[",), "object": ("{",)}
@@ -53,6 +53,20 @@ def _typed(text: str, types: set[str]) -> str:
     return to_json(text)
 
 
+def fits(text: str, schema: Schema) -> bool:
+    """Whether the text is of a type that the schema allows, and is one of its values if it lists them."""
+    listed = [values_of(option) for option in schema.options] or [[]]
+    if "string" in schema.types and not all(listed):
+        return True
+    value = json.loads(_typed(text, schema.types))
+    return any(value in values for values in listed) if all(listed) else not isinstance(value, str)
+
+
 def read_name(text: Scanner) -> Reading[str | None]:
+    """The value of a tag's one attribute. Within quotes it may have the tag's own last character."""
+    start = text.position
+    if (yield from text.take('"')) and (yield from text.skip_past('">', '"', "\n")) == '">':
+        return text.text[start + 1 : text.position - 2]
+    text.position = start
     name = yield from text.until(">")
     return name and name.strip().strip("\"'")

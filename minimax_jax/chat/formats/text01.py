@@ -1,8 +1,6 @@
 """Text-01 has no reasoning, and writes each call as TypeScript in a block of its own."""
 
-import json
-
-from minimax_jax.chat.formats.base import Begin, Calls, ReplyFormat
+from minimax_jax.chat.formats.base import Begin, Calls, ReplyFormat, written_arguments
 from minimax_jax.chat.formats.json_arguments import read_arguments
 from minimax_jax.chat.scanner import Reading, Scanner, Sink
 from minimax_jax.structured.lark import Grammar, literal
@@ -34,7 +32,7 @@ class Text01Format(ReplyFormat):
         return block + f" ({line}? {opening} {block})*" * several
 
     def write_calls(self, calls: Calls) -> str:
-        written = (f"functions.{call['name']}({json.dumps(call['arguments'], ensure_ascii=False)})" for call in calls)
+        written = (f"functions.{call['name']}({written_arguments(call)})" for call in calls)
         return "".join(f"{self.calls[0]}\n{call}\n{self.calls[1]}" for call in written)
 
 

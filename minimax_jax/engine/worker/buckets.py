@@ -25,6 +25,10 @@ def make_buckets(max_num_seqs: int, max_num_batched_tokens: int) -> list[Bucket]
     return decode + prefill
 
 
+def smallest_bucket(buckets: list[Bucket], tokens: int, rows: int, *, decode: bool) -> Bucket:
+    return next(each for each in buckets if each.decode == decode and each.tokens >= tokens and each.rows >= rows)
+
+
 def _sizes(smallest: int, largest: int) -> list[int]:
     """Small steps are bound by reading the weights, so their padding is cheap and their sizes can be further apart."""
     sizes, size = [], smallest

@@ -31,7 +31,7 @@ class Programs:
     def step(self, state: steps.State, inputs: steps.Inputs, *, decode: bool) -> tuple[steps.State, steps.Outputs]:
         caches, logits, hidden = self.forward(self.weights, state.caches, state.latest, inputs, decode=decode)
         state, tokens, scores = self.sample(*self._for_sampler(state, logits, inputs))
-        return state._replace(caches=caches), steps.Outputs(tokens, scores, hidden)
+        return state._replace(caches=caches), steps.Outputs(tokens, scores, hidden, logits)
 
     def compile_step(self, inputs: steps.Inputs, *, decode: bool) -> list[jax.stages.Compiled]:
         """The model's program and the sampler's, which `step` then finds. This needs no cache."""

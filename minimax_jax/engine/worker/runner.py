@@ -13,7 +13,7 @@ from minimax_jax.distributed import Hosts
 from minimax_jax.engine.sequence import Chunk, Sequence
 from minimax_jax.engine.sizing import Capacity
 from minimax_jax.engine.worker import steps
-from minimax_jax.engine.worker.buckets import Bucket, make_buckets
+from minimax_jax.engine.worker.buckets import Bucket, make_buckets, smallest_bucket
 from minimax_jax.engine.worker.packing import has_penalty, pack
 from minimax_jax.engine.worker.programs import Programs
 from minimax_jax.model.cache import allocate, pages_for, reserve
@@ -27,11 +27,12 @@ logger = logging.getLogger(__name__)
 
 
 class Runner:
-    def __init__(self, model: MiniMax, capacity: Capacity, hosts: Hosts) -> None:
+    def __init__(self, model: MiniMax, capacity: Capacity, hosts: Hosts, buckets: list[Bucket] | None = None) -> None:
+        """A caller that will run only some `buckets` names them, so that the others are never compiled."""
         self.config = model.config
         self.hosts = hosts
         self.programs = Programs(model, capacity)
-        self.buckets = make_buckets(capacity.max_num_seqs, capacity.max_num_batched_tokens)
+        self.buckets = buckets or make_buckets(capacity.max_num_seqs, capacity.max_num_batched_tokens)
         self.table_width = pages_for(capacity.max_model_len)
         self._inputs_structure: Any = jax.tree.structure(pack([], self.buckets[0], self.table_width))
         if not is_host(model.mesh):
@@ -40,8 +41,7 @@ class Runner:
 
     def run(self, chunks: list[Chunk], *, decode: bool) -> steps.Outputs:
         """Feed the chunks, packed end to end, in the smallest bucket that holds them."""
-        tokens = sum(chunk.length for chunk in chunks)
-        bucket = next(b for b in self.buckets if b.decode == decode and b.tokens >= tokens and b.rows >= len(chunks))
+        bucket = smallest_bucket(self.buckets, sum(chunk.length for chunk in chunks), len(chunks), decode=decode)
         for chunk in chunks:
             sequence = chunk.sequence
             if chunk.start == sequence.reused and has_penalty(sequence.params):

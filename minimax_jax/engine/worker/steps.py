@@ -71,6 +71,7 @@ class Outputs(NamedTuple):
     tokens: Int[Array, " rows"]
     scores: Scores
     hidden: Hidden
+    logits: Logits
 
 
 def forward_step(

@@ -4,13 +4,16 @@ import itertools
 from collections.abc import Iterator
 
 from minimax_jax.chat.grammar import chat_grammar
-from minimax_jax.chat.parser import Kind, ReplyParser, Turn
+from minimax_jax.chat.parser import Kind, Part, ReplyParser
+from minimax_jax.chat.turn import Turn
 from minimax_jax.outputs import Logprob
 from minimax_jax.server.backend import Backend
 from minimax_jax.server.jobs import Update
-from minimax_jax.server.openai.handler import LEAST_LOGPROB, Handler
+from minimax_jax.server.openai.handler import LEAST_LOGPROB, Handler, within_limit
 from minimax_jax.server.openai.protocol import ChatBody, Json, NamedTool
 from minimax_jax.structured.schema import Function
+
+_OPENING, _CLOSING = "<think>\n", "\n</think>\n\n"
 
 
 def grammar_for(turn: Turn, body: ChatBody) -> str | None:
@@ -23,7 +26,7 @@ class ChatHandler(Handler):
     id_prefix, whole_object, chunk_object = "chatcmpl-", "chat.completion", "chat.completion.chunk"
 
     def __init__(self, backend: Backend, body: ChatBody) -> None:
-        self._best = body.top_logprobs
+        self._best, self._split = body.top_logprobs, body.reasoning_split
         params = body.sampling(
             backend.requests.default_params(),
             max_tokens=body.max_completion_tokens or body.max_tokens,
@@ -32,17 +35,24 @@ class ChatHandler(Handler):
         tools = None if body.tool_choice == "none" else body.tools
         request = backend.requests.chat("The prompt", body.messages, params, tools, body.chat_template_kwargs)
         assert request.turn is not None
-        super().__init__(backend, body, [request], grammar_for(request.turn, body))
+        super().__init__(backend, body, within_limit([request]), grammar_for(request.turn, body))
         self._parsers = [ReplyParser(request.turn) for _ in self.sequences]
-        self._calls = [0] * len(self.sequences)
+        self._calls, self._thinking = [0] * len(self.sequences), [False] * len(self.sequences)
 
     def choice(self, update: Update) -> Json:
         parser = self._parsers[update.choice]
         parser.feed(update.text, last=True)
-        return {"message": parser.message, "logprobs": self._logprobs(update), "finish_reason": self._reason(update)}
+        message = parser.message
+        if (reasoning := message.pop("reasoning_content", None)) is not None and self._split is not False:
+            message |= self._reasoning(reasoning)
+        elif reasoning:
+            message["content"] = _OPENING + reasoning + _CLOSING + (message["content"] or "")
+        return {"message": message, "logprobs": self._logprobs(update), "finish_reason": self._reason(update)}
 
     def pieces(self, update: Update) -> Iterator[Json]:
         parts = self._parsers[update.choice].feed(update.text, last=update.finish_reason is not None)
+        if self._split is False:
+            parts = list(self._inline(update, parts))
         if not update.positions.start:
             # OpenAI's client would count any logprobs of a choice's first chunk twice.
             yield {"delta": {"role": "assistant", "content": ""}, "logprobs": None, "finish_reason": None}
@@ -59,9 +69,23 @@ class ChatHandler(Handler):
         if update.finish_reason:
             yield {"delta": {}, "logprobs": None, "finish_reason": self._reason(update)}
 
+    def _inline(self, update: Update, parts: list[Part]) -> Iterator[Part]:
+        """The same parts, with the reasoning as content between tags."""
+        for kind, text in [*parts, *[Part("content", "")] * bool(update.finish_reason)]:
+            if (thinking := kind == "reasoning") != self._thinking[update.choice]:
+                self._thinking[update.choice] = thinking
+                yield Part("content", _OPENING if thinking else _CLOSING)
+            if text:
+                yield Part("content" if thinking else kind, text)
+
+    def _reasoning(self, text: str) -> Json:
+        """Under each name that clients read it by."""
+        details = {"reasoning_details": [{"type": "reasoning.text", "index": 0, "text": text}]} if self._split else {}
+        return {"reasoning_content": text, "reasoning": text, **details}
+
     def _delta(self, choice: int, kind: Kind, text: str) -> Json:
         if kind in ("reasoning", "content"):
-            return {"reasoning_content" if kind == "reasoning" else "content": text}
+            return self._reasoning(text) if kind == "reasoning" else {"content": text}
         self._calls[choice] += kind == "call"
         index = self._calls[choice] - 1
         if kind == "arguments":

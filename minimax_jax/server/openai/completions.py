@@ -8,7 +8,7 @@ from minimax_jax.chat.grammar import json_grammar
 from minimax_jax.outputs import TokenLogprobs
 from minimax_jax.server.backend import Backend
 from minimax_jax.server.jobs import Update
-from minimax_jax.server.openai.handler import LEAST_LOGPROB, Handler
+from minimax_jax.server.openai.handler import LEAST_LOGPROB, Handler, within_limit
 from minimax_jax.server.openai.protocol import CompletionBody, Json
 
 
@@ -20,10 +20,10 @@ class CompletionHandler(Handler):
         # With max_tokens 0 the engine still samples a token, which is not reported.
         params = body.sampling(maker.default_params(), max_tokens=body.max_tokens or 1, logprobs=body.logprobs)
         params.prompt_logprobs = body.logprobs if body.echo else None
-        requests = [
+        requests = within_limit(
             maker.completion(f"Prompt {index}", each if isinstance(each, str) else {"prompt_token_ids": each}, params)
             for index, each in enumerate(body.prompt)
-        ]
+        )
         schema = body.response_format.enforced
         super().__init__(backend, body, requests, None if schema is None else json_grammar(schema))
         decode = maker.need_tokenizer().decode

@@ -1,17 +1,34 @@
 """What both generating routes do: from the updates of a request's sequences to a response, whole or streamed."""
 
+import asyncio
 import secrets
 import time
 from abc import ABC, abstractmethod
-from collections.abc import AsyncIterator, Iterator
+from collections.abc import AsyncIterator, Iterable, Iterator
 
 from minimax_jax.engine.requests import Request
 from minimax_jax.server.backend import Backend
+from minimax_jax.server.errors import ApiError
 from minimax_jax.server.jobs import Update
 from minimax_jax.server.openai.protocol import Body, Json
 
 LEAST_LOGPROB = -9999.0
 """JSON has no infinity."""
+MOST_TOKENS = 2**24
+"""Of one request's prompts. Each choice holds its own, and each of a token's logprobs counts as one more."""
+
+
+def within_limit(requests: Iterable[Request]) -> list[Request]:
+    """Takes them one at a time, so that no more are made once there are too many."""
+    taken, tokens = [], 0
+    for request in requests:
+        first = request.sequences[0]
+        tokens += len(request.sequences) * first.prompt_length * (1 + (first.params.prompt_logprobs or 0))
+        if tokens > MOST_TOKENS:
+            message = f"The request's choices have over {MOST_TOKENS} prompt tokens in all. Ask for fewer at once."
+            raise ApiError(400, message, param="n")
+        taken.append(request)
+    return taken
 
 
 class Handler(ABC):
@@ -41,8 +58,8 @@ class Handler(ABC):
         """What an update adds to a streamed choice."""
 
     async def whole(self, updates: AsyncIterator[Update]) -> Json:
-        choices = {update.choice: {"index": update.choice, **self.choice(update)} async for update in updates}
-        ordered = [choices[index] for index in sorted(choices)]
+        ended = sorted([update async for update in updates], key=lambda update: update.choice)
+        ordered = await asyncio.to_thread(lambda: [{"index": each.choice, **self.choice(each)} for each in ended])
         return {**self._head, "object": self.whole_object, "choices": ordered, "usage": self.usage()}
 
     async def chunks(self, updates: AsyncIterator[Update]) -> AsyncIterator[Json]:

@@ -1,7 +1,7 @@
 """The bodies of requests. A parameter that is not named here is refused, and a null is the same as leaving one out."""
 
 import dataclasses
-import json
+import itertools
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_validator, model_validator
@@ -11,6 +11,7 @@ from minimax_jax.server.errors import ApiError
 
 # The engine's thread checks every stop at every token, so one client's long list would slow all the others.
 MOST_STOPS = 64
+MOST_CHOICES, MOST_MESSAGES, MOST_TOOLS = 128, 20_000, 2048
 Stop = Annotated[str, Field(min_length=1, max_length=256)]
 Best = Annotated[int, Field(ge=0, le=MAX_LOGPROBS)]
 Json = dict[str, Any]
@@ -22,7 +23,12 @@ class Strict(BaseModel):
     @model_validator(mode="before")
     @classmethod
     def _drop_nulls(cls, given: Any) -> Any:
-        return {key: value for key, value in given.items() if value is not None} if isinstance(given, dict) else given
+        """One key too many is enough to refuse, and each of a million would get its own error."""
+        if not isinstance(given, dict):
+            return given
+        return dict(
+            itertools.islice((item for item in given.items() if item[1] is not None), len(cls.model_fields) + 1)
+        )
 
 
 class StreamOptions(Strict):
@@ -80,10 +86,10 @@ class Body(Strict):
     stream: bool = False
     stream_options: StreamOptions | None = None
     response_format: ResponseFormat = ResponseFormat()
-    n: int = Field(1, ge=1)
+    n: int = Field(1, ge=1, le=MOST_CHOICES)
     seed: int | None = None
-    stop: list[Stop] | None = Field(None, max_length=MOST_STOPS)
-    stop_token_ids: list[int] | None = Field(None, max_length=MOST_STOPS)
+    stop: list[Stop] | None = Field(None, max_length=MOST_STOPS, fail_fast=True)
+    stop_token_ids: list[int] | None = Field(None, max_length=MOST_STOPS, fail_fast=True)
     temperature: float | None = None
     top_p: float | None = None
     top_k: int | None = None
@@ -93,6 +99,7 @@ class Body(Strict):
     repetition_penalty: float | None = None
     ignore_eos: bool | None = None
     skip_special_tokens: bool | None = None
+    cache_salt: str = Field("", max_length=1024)
 
     user: str | None = None
     """It labels a request, and by OpenAI's definition changes nothing."""
@@ -112,13 +119,7 @@ class Body(Strict):
         return self
 
     @classmethod
-    def parse(cls, raw: bytes) -> Self:
-        try:
-            given = json.loads(raw)
-        except (ValueError, RecursionError) as error:
-            raise ApiError(400, f"The body is not valid JSON: {error}") from None
-        if not isinstance(given, dict):
-            raise ApiError(400, "The body must be a JSON object.")
+    def checked(cls, given: Json) -> Self:
         try:
             return cls.model_validate(given)
         except ValidationError as error:
@@ -137,7 +138,7 @@ class Body(Strict):
 
 
 class CompletionBody(Body):
-    prompt: list[str | list[int]] = Field(min_length=1)
+    prompt: list[str | Annotated[list[int], Field(fail_fast=True)]] = Field(min_length=1, fail_fast=True)
     max_tokens: int = Field(16, ge=0)
     echo: bool = False
     logprobs: Best | None = None
@@ -146,7 +147,9 @@ class CompletionBody(Body):
     @field_validator("prompt", mode="before")
     @classmethod
     def _batched(cls, prompt: Any) -> Any:
-        single = isinstance(prompt, str) or (isinstance(prompt, list) and prompt and isinstance(prompt[0], int))
+        single = isinstance(prompt, str) or (
+            isinstance(prompt, list) and prompt and not isinstance(prompt[0], str | list)
+        )
         return [prompt] if single else prompt
 
     @model_validator(mode="after")
@@ -163,16 +166,18 @@ class CompletionBody(Body):
 
 
 class ChatBody(Body):
-    messages: list[Json]
+    messages: list[Json] = Field(max_length=MOST_MESSAGES, fail_fast=True)
     max_tokens: int | None = Field(None, ge=1)
     max_completion_tokens: int | None = Field(None, ge=1)
     logprobs: bool = False
     top_logprobs: Best = 0
-    tools: list[Json] = []
+    tools: list[Json] = Field([], max_length=MOST_TOOLS, fail_fast=True)
     """As they were sent, because the prompt must keep the order of their keys."""
     tool_choice: Literal["none", "auto", "required"] | NamedTool = "auto"
     parallel_tool_calls: bool = True
     chat_template_kwargs: Json = {}
+    reasoning_split: bool | None = None
+    """As in MiniMax's API: true adds `reasoning_details`, and false leaves the reasoning in the content."""
     store: Literal[False] = False
 
     @field_validator("tools")
@@ -207,9 +212,11 @@ class ChatBody(Body):
 
 
 def _explain(error: ValidationError) -> ApiError:
-    first = error.errors()[0]
+    first = max(error.errors(include_input=False)[:2], key=lambda each: len(each["loc"]))
     # Pydantic's own names for the branches of a union have brackets, and would mean nothing to a client.
-    place = ".".join(str(step) for step in first["loc"] if "[" not in str(step) and step not in ("str", "NamedTool"))
+    place = ".".join(str(step) for step in first["loc"] if "[" not in str(step) and step not in ("str", "NamedTool"))[
+        :200
+    ]
     if first["type"] == "extra_forbidden":
         message = f"This server does not implement {place}. Leave it out."
         return ApiError(400, message, param=place, code="unsupported_parameter")

@@ -46,20 +46,33 @@ def check_layers(errors: Phases, mixers: Sequence[Mixer], tolerance: Tolerance) 
 
 
 def check_routing(runs: Mapping[str, Trace], reference: Trace, tolerance: Tolerance) -> Check:
-    if reference.routes is None:
+    if not reference.choices.experts:
         return Check.skipped("routing", "no layer routes")
-    expected = reference.routes.chosen[..., None, :]
-    differing = {
-        phase: float(np.mean((run.routes.chosen[..., None] != expected).all(-1)))
-        for phase, run in runs.items()
-        if run.routes
-    }
+    shares = {phase: _flipped(run.choices.experts, reference.choices.experts) for phase, run in runs.items()}
+    return _check_flips("routing", shares, tolerance.routing)
+
+
+def check_blocks(runs: Mapping[str, Trace], reference: Trace, tolerance: Tolerance) -> Check:
+    if not any((blocks >= 0).all(-1).any() for blocks in reference.choices.blocks.values()):
+        return Check.skipped("blocks", "no layer has more blocks than it may choose")
+    shares = {phase: _flipped(run.choices.blocks, reference.choices.blocks) for phase, run in runs.items()}
+    return _check_flips("blocks", shares, tolerance.blocks)
+
+
+def _flipped(own: Mapping[int, np.ndarray], expected: Mapping[int, np.ndarray]) -> float:
+    """The share of the reference's choices that a run would not have made, among tokens that had enough to choose."""
+    missed = [
+        (each[..., None] != own[layer][..., None, :]).all(-1)[(each >= 0).all(-1)] for layer, each in expected.items()
+    ]
+    return float(np.concatenate(missed).mean())
+
+
+def _check_flips(name: str, shares: Mapping[str, float], limit: float) -> Check:
     finding = (
-        f"{percent(differing['prefill'])} of choices differ in prefill, {percent(differing['decode'])} in decoding "
-        f"(limit {percent(tolerance.routing)})"
+        f"{percent(shares['prefill'])} of choices differ in prefill, {percent(shares['decode'])} in decoding "
+        f"(limit {percent(limit)})"
     )
-    passed = max(differing.values()) <= tolerance.routing
-    return Check.judged("routing", passed, finding, **differing, limit=tolerance.routing)
+    return Check.judged(name, max(shares.values()) <= limit, finding, **shares, limit=limit)
 
 
 def check_twin(

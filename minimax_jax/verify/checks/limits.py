@@ -13,17 +13,18 @@ class Tolerance:
     kl: float
     """For the mean KL divergence, which notices damage to fewer than half of the tokens."""
     routing: float
-    """For the share of expert choices that differ. Scores near a tie flip under any rounding."""
+    blocks: float
+    """For the shares of experts and of blocks that a run would have chosen otherwise. Near ties flip in any run."""
 
 
-# By the bits of mantissa in the coarsest format that the settings use. The limits for 7 and 3 bits are at least twice
-# what sound small models show, and the others are set around them. Finer faults are left to the direct checks below.
+# By the bits of mantissa in the coarsest format that the settings use. The limits for 7 and 3 bits are at least three
+# times what sound small models show, and the others are set around them. Finer faults are left to the direct checks.
 _TOLERANCES = {
-    23: Tolerance(error=1e-4, kl=1e-3, routing=0.01),
-    10: Tolerance(error=0.01, kl=0.02, routing=0.03),
-    7: Tolerance(error=0.05, kl=0.05, routing=0.1),
-    3: Tolerance(error=0.25, kl=0.2, routing=0.25),
-    2: Tolerance(error=0.4, kl=0.3, routing=0.35),
+    23: Tolerance(error=1e-4, kl=1e-3, routing=0.01, blocks=0.01),
+    10: Tolerance(error=0.005, kl=1e-3, routing=0.01, blocks=0.02),
+    7: Tolerance(error=0.025, kl=0.005, routing=0.05, blocks=0.08),
+    3: Tolerance(error=0.15, kl=0.05, routing=0.15, blocks=0.2),
+    2: Tolerance(error=0.3, kl=0.2, routing=0.25, blocks=0.3),
 }
 
 FLOAT32_NOISE = _TOLERANCES[23].error

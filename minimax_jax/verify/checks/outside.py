@@ -12,8 +12,9 @@ from minimax_jax.errors import InputError
 from minimax_jax.loading.prepare import PreparedModel
 from minimax_jax.verify.checks.comparisons import check_transformers
 from minimax_jax.verify.metrics import Errors
+from minimax_jax.verify.recording import Positions
 from minimax_jax.verify.report import Check
-from minimax_jax.verify.trace import Positions, Tokens, Trace
+from minimax_jax.verify.trace import Tokens, Trace
 
 logger = logging.getLogger(__name__)
 

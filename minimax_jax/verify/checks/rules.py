@@ -57,17 +57,21 @@ def _measure_decay(feeder: Feeder, layers: list[int], decode: bool) -> Float64[n
     A step is linear in a layer's own state. So a planted state leaves `decay * planted` more than one of zeros does.
     """
 
-    def step(caches: LayerCaches) -> LayerCaches:
-        return feeder.step(caches, feeder.tokens[:1], 1, feeder.positions[:0], decode=decode)[1]
-
-    from_zeros, found = states_of(step(allocate(feeder.described)), feeder.slot), []
-    for layer in layers:
+    def step(planted: Mapping[int, np.ndarray]) -> dict[int, np.ndarray]:
+        feeder.caches = ()  # There is no room for two.
         caches: list[Any] = list(allocate(feeder.described))
-        pool = caches[layer]
+        for layer, state in planted.items():
+            pool = caches[layer]
+            caches[layer] = jax.device_put(np.broadcast_to(state, pool.shape).astype(pool.dtype), pool.sharding)
+        feeder.caches = tuple(caches)
+        feeder.step(1, 2, decode=decode)
+        return states_of(feeder.caches, feeder.slot)
+
+    from_zeros, found = step({}), []
+    for layer in layers:
         # Large enough to drown the rounding of one token's update, and small enough for float16.
         planted = np.random.RandomState(layer).uniform(256, 512, from_zeros[layer].shape).astype(np.float32)
-        caches[layer] = jax.device_put(np.broadcast_to(planted, pool.shape).astype(pool.dtype), pool.sharding)
-        left = np.asarray(step(tuple(caches))[layer], np.float64)[feeder.slot] - from_zeros[layer]
+        left = step({layer: planted})[layer].astype(np.float64) - from_zeros[layer]
         ratios = (left / planted).reshape(len(planted), -1)
         found.append((ratios.mean(axis=1), ratios.std(axis=1) / np.sqrt(ratios.shape[1])))
     return np.stack(found, axis=1)

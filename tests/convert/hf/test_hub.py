@@ -15,7 +15,7 @@ import convert.hf.repository
 import minimax_jax
 from convert import CheckpointError, convert_checkpoint, open_checkpoint, plan_conversion
 from convert.io import space
-from convert.tuning import save_tuned, with_new_adapter
+from convert.tuning import identify, save_tuned, with_new_adapter
 from minimax_jax import LLM, InputError
 from minimax_jax.demo import SOURCE
 from tests import tiny
@@ -370,7 +370,8 @@ def test_a_revision_of_a_local_model_is_refused(source):
 def test_an_adapter_keeps_to_the_commit_that_it_was_trained_on(hub, later, tmp_path):
     adapted = with_new_adapter(open_checkpoint(REPO), REPO, rank=2, seed=0)
     tensors = read_all(adapted)
-    save_tuned(adapted, {name: tensors[name] for name in tensors if "lora" in name}, tmp_path / "adapter")
+    factors = {name: tensors[name] for name in tensors if "lora" in name}
+    save_tuned(adapted, identify(adapted), factors, {}, tmp_path / "adapter")
     hub.commit(later)
     assert_same_bits(read_all(open_checkpoint(tmp_path / "adapter")), tensors)
     hub.commits = {LATER: hub.folder}
