@@ -36,13 +36,14 @@ def faults(step: CompiledStep, plan: Plan, layers: int) -> list[str]:
         "does not update its caches in place": step.in_place_bytes
         >= plan.kv_bytes_per_device + plan.state_bytes_per_device,
         f"copies {step.copies[:3]}": not step.copies,
+        "waits for the host": step.step == "prefill" or not (step.model + step.sampler).host_waits,
         "has over three collectives a layer": sum(step.collectives.values()) <= 3 * layers + 2,
     }
     return [fault for fault, passed in checks.items() if not passed]
 
 
 def compile_all(deployments: dict[str, Deployment]) -> bool:
-    print("| Model | H100s | Step | GiB a GPU | Of the plan | Temporaries, GiB | Launches | Collectives | Seconds |")
+    print("| Model | H100s | Step | GiB a GPU | Of the plan | Temporaries, GiB | Launches | NCCL calls | Seconds |")
     print("|---|--:|---|--:|--:|--:|--:|--:|--:|")
     problems = []
     for name, each in deployments.items():
@@ -53,7 +54,7 @@ def compile_all(deployments: dict[str, Deployment]) -> bool:
                 print(
                     f"| {name} | {count} | {step.step} | {step.total_bytes / 2**30:.1f} "
                     f"| {step.total_bytes / plan.total_bytes_per_device:.1%} | {step.temporary_bytes / 2**30:.2f} "
-                    f"| {step.kernel_launches} | {sum(step.collectives.values())} | {step.seconds:.0f} |",
+                    f"| {step.model.launches:,} | {step.model.nccl_calls} | {step.seconds:.0f} |",
                     flush=True,
                 )
                 found = faults(step, plan, deployment.config.num_layers)

@@ -5,6 +5,7 @@ import itertools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
+import jax
 import numpy as np
 from jaxtyping import Float32
 
@@ -36,8 +37,8 @@ class LLM:
         """`model` is an Orbax folder, a Hugging Face folder or a Hub id."""
         loading, limits, seed = LoadOptions.among(options), Limits.among(options), RequestOptions.among(options).seed
         pool_fraction = request_memory_pool(limits.gpu_memory_utilization)
-        hosts = join(HostOptions.among(options))
         enable_compilation_cache()
+        hosts = join(HostOptions.among(options))
         with hosts.together():
             prepared = prepare(model, loading, limits, hosts)
             source, tokenizer, capacity = prepared.source, prepared.tokenizer, prepared.capacity
@@ -46,12 +47,16 @@ class LLM:
             self._request_ids = map(str, itertools.count())
             self._check_before_loading()
 
-            module = prepared.load()
+            module = prepared.load(for_engine=True, compile_ahead=self._compiles_ahead())
             log_capacity(module, limits, capacity, pool_fraction)
             self._engine = Engine(module, tokenizer, capacity, hosts)
 
     def _check_before_loading(self) -> None:
         """A command that already knows its prompt overrides this, to refuse a bad one before the weights are read."""
+
+    def _compiles_ahead(self) -> bool:
+        """A CPU compiles a step quickly and a script seldom needs them all, so there each waits for its first use."""
+        return jax.default_backend() != "cpu"
 
     @property
     def max_model_len(self) -> int:

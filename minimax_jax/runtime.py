@@ -30,6 +30,9 @@ def enable_compilation_cache() -> None:
         logger.warning("Compiled programs will not be kept (%s). Set JAX_COMPILATION_CACHE_DIR to keep them.", error)
         return
     compilation_cache.set_cache_dir(str(folder))
+    if "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS" not in os.environ:
+        # The sampler's programs are each quick to compile, but many.
+        jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
     # JAX decides at its first compilation whether it has a cache.
     compilation_cache.reset_cache()
 

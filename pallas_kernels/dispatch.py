@@ -122,9 +122,20 @@ def with_cpu_form(cpu: Callable[..., Any]) -> Callable[[Function], Function]:
     return decorate
 
 
-def is_host(mesh: jax.sharding.Mesh) -> bool:
+def has_grouped_product() -> bool:
+    """Whether `lax.ragged_dot` multiplies each row by its own group alone. Elsewhere XLA takes them all, and masks."""
+    return "MI3" in _target().device_kind
+
+
+def is_host(mesh: jax.sharding.Mesh | jax.sharding.AbstractMesh) -> bool:
     """Whether these devices share the host's memory, and so have no pool of their own and do no autotuning."""
-    return mesh.devices.flat[0].platform == "cpu"
+    return isinstance(mesh, jax.sharding.Mesh) and mesh.devices.flat[0].platform == "cpu"
+
+
+def is_cuda(mesh: jax.sharding.Mesh | jax.sharding.AbstractMesh) -> bool:
+    return isinstance(mesh, jax.sharding.Mesh) and mesh.devices.flat[0].device_kind.startswith(
+        ("NVIDIA", "Tesla", "Quadro")
+    )
 
 
 def interprets() -> bool:

@@ -4,6 +4,7 @@ import statistics
 import time
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
 import jax
 import numpy as np
@@ -12,6 +13,7 @@ from jaxtyping import Float32, Int
 from benchmarks.cpu.runner import Prompts, Rates
 from minimax_jax import LLM, RequestOutput, SamplingParams
 from minimax_jax.config.engine import Limits, LoadOptions
+from minimax_jax.engine.sequence import Chunk
 from minimax_jax.engine.sizing import footprint
 from minimax_jax.loading.prepare import prepare
 
@@ -47,15 +49,14 @@ class Runner:
     def idle_steps(self, prompts: Prompts, steps: int) -> float:
         """The share of decode steps that had ended before the host had launched the next, leaving the device idle."""
         runner, late, last = self.llm._engine.runner, [], []
-        step = runner.programs.step
+        forward = runner.forward
 
-        def watched(*arguments: Any, decode: bool) -> Any:
-            state, outputs = step(*arguments, decode=decode)
-            late.extend(tokens.is_ready() for tokens in last)
-            last[:] = [outputs.tokens] * decode
-            return state, outputs
+        def watched(chunks: list[Chunk], *, decode: bool) -> None:
+            before = runner.state.latest
+            forward(chunks, decode=decode)
+            late.extend([before.is_ready()] * (decode and any(last)))
+            last[:] = [decode]
 
-        runner.programs.step = watched
-        self._generate(prompts, steps + 1)
-        runner.programs.step = step
+        with mock.patch.object(runner, "forward", watched):
+            self._generate(prompts, steps + 1)
         return statistics.mean(late)

@@ -87,18 +87,21 @@ def _sizes(hidden: int, heads: int, kv_heads: int, experts: int, chosen: int, wi
 
 
 _M3_SIZES = _sizes(6144, 64, 4, 128, 4, 3072) | {"shared_width": 3072}
+_ALWAYS = ("rope", "router")
 FAMILIES = {
     "M1, bfloat16": Family(
         HYBRID,
         _sizes(6144, 64, 8, 32, 2, 9216),
         ("lightning",) * 7 + ("softmax",),
-        ("lightning", "attention", "matmul bfloat16"),
+        (*_ALWAYS, "lightning", "attention", "matmul bfloat16"),
     ),
     "M2, FP8 blocks": Family(
-        M2, _sizes(3072, 48, 8, 256, 8, 1536), ("softmax",) * 4, ("attention", "matmul FP8 blocks")
+        M2, _sizes(3072, 48, 8, 256, 8, 1536), ("softmax",) * 4, (*_ALWAYS, "attention", "matmul FP8 blocks")
     ),
-    "M3, MXFP8": Family(M3, _M3_SIZES | {"nvfp4_experts": False}, ("sparse",) * 4, ("sparse", "matmul MXFP8")),
-    "M3.1, NVFP4": Family(M3, _M3_SIZES, ("sparse",) * 4, ("sparse", "matmul MXFP8", "matmul NVFP4")),
+    "M3, MXFP8": Family(
+        M3, _M3_SIZES | {"nvfp4_experts": False}, ("sparse",) * 4, (*_ALWAYS, "sparse", "matmul MXFP8")
+    ),
+    "M3.1, NVFP4": Family(M3, _M3_SIZES, ("sparse",) * 4, (*_ALWAYS, "sparse", "matmul MXFP8", "matmul NVFP4")),
 }
 
 

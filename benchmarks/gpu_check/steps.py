@@ -4,9 +4,10 @@ Two models are timed: a last layer alone, and a few layers before that one. Thei
 the head and the sampler, and the last layer too, which prefill cuts short. One device has no collectives.
 """
 
+import functools
 import time
 from collections import Counter
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import numpy as np
@@ -16,16 +17,19 @@ from benchmarks.gpu_check.configs import FAMILIES, one_share
 from benchmarks.gpu_check.workers import Ready, Result
 from benchmarks.gpu_check.workers import describe as describe_error
 from minimax_jax.config.engine import Limits, LoadOptions
+from minimax_jax.config.sampling import SamplingParams
+from minimax_jax.distributed import ALONE
+from minimax_jax.engine.detokenizer import ReplyText
 from minimax_jax.engine.sampler import NO_TOKEN
-from minimax_jax.engine.sizing import fit
-from minimax_jax.engine.worker.buckets import Bucket, make_buckets, smallest_bucket
-from minimax_jax.engine.worker.packing import pack
+from minimax_jax.engine.sequence import Chunk, Sequence
+from minimax_jax.engine.sizing import Capacity, fit
+from minimax_jax.engine.worker.buckets import smallest_bucket
 from minimax_jax.engine.worker.programs import Programs
-from minimax_jax.engine.worker.steps import Inputs
+from minimax_jax.engine.worker.runner import Runner
 from minimax_jax.loading.dummy import RandomWeights
 from minimax_jax.loading.prepare import describe_model
 from minimax_jax.loading.weights import load_weights
-from minimax_jax.model.cache import allocate, pages_for
+from minimax_jax.model.cache import pages_for
 from minimax_jax.model.sharding import make_mesh
 from minimax_jax.model.stack import MiniMax
 from pallas_kernels.dispatch import Kernels
@@ -43,26 +47,23 @@ class Step(NamedTuple):
     def __str__(self) -> str:
         return f"batch {self.rows}" if self.length == 1 else f"prefill of {self.length:,}"
 
-    @property
-    def bucket(self) -> Bucket:
-        buckets = make_buckets(Limits.max_num_seqs, Limits.max_num_batched_tokens)
-        return smallest_bucket(buckets, self.rows * self.length, self.rows, decode=self.length == 1)
-
 
 def sizes(interpret: bool) -> list[Step]:
     if interpret:
         return [Step(1, 1, 128), Step(1, 8, 128)]
-    return [*(Step(rows, 1, CONTEXT) for rows in (1, 16, 64)), Step(1, 2048, CONTEXT)]
+    return [*(Step(rows, 1, CONTEXT) for rows in (4, 32, 64)), Step(1, 2048, CONTEXT)]
 
 
 def describe(weights: RandomWeights, kernels: Kernels) -> MiniMax:
     return describe_model(weights.config, weights.tensors, make_mesh(weights.config, 1), LoadOptions(kernels=kernels))
 
 
-def compile_step(model: MiniMax, step: Step) -> tuple[Programs, list[jax.stages.Compiled]]:
-    limits = Limits(max_model_len=step.context, max_num_seqs=step.bucket.rows, enable_prefix_caching=False)
-    programs = Programs(model, fit(model, limits, memory=2**50))
-    return programs, programs.compile_step(pack([], step.bucket, pages_for(step.context)), decode=step.bucket.decode)
+def compile_step(model: MiniMax, step: Step) -> tuple[Capacity, jax.stages.Compiled]:
+    """The model's program is kept, for a runner to find."""
+    limits = Limits(max_model_len=step.context, max_num_seqs=max(step.rows, 8), enable_prefix_caching=False)
+    programs = Programs(model, capacity := fit(model, limits, memory=2**50))
+    bucket = smallest_bucket(programs.buckets, step.rows * step.length, step.rows, decode=step.length == 1)
+    return capacity, programs.lower_forward(bucket).compile()
 
 
 def time_step(ready: Ready, name: str, step: Step) -> Result:
@@ -96,15 +97,15 @@ def _each_layer(many: profiling.Profile, few: profiling.Profile, count: int) -> 
 
 
 class _Engine:
-    """It compiles at once, and takes no device memory until `load`."""
+    """It compiles the model at once, and takes no device memory until `load`."""
 
     def __init__(self, weights: RandomWeights, step: Step) -> None:
         self._source, self._step, self._model = weights, step, describe(weights, "pallas")
-        self._programs, _ = compile_step(self._model, step)
+        self._capacity, _ = compile_step(self._model, step)
 
     def load(self) -> None:
-        load_weights(self._model, self._source, tokenizer=None)
-        self._programs.weights, self._state = jax.tree.leaves(self._model), allocate(self._programs.state)
+        load_weights(self._model, self._source, tokenizer=None, for_engine=True)
+        self._runner = Runner(self._model, self._capacity, ALONE)
 
     def milliseconds(self, repeats: int) -> float:
         started = time.perf_counter()
@@ -113,27 +114,23 @@ class _Engine:
 
     def run(self, count: int) -> np.ndarray:
         """Steps launched one after another with no wait, as the engine launches them. Each has other tokens."""
-        inputs, rng = self._inputs(), np.random.default_rng(0)
-        for tokens in rng.integers(self._model.config.vocab_size, size=(count, len(inputs.tokens)), dtype=np.int32):
-            self._state, outputs = self._programs.step(
-                self._state, inputs._replace(tokens=tokens), decode=self._step.bucket.decode
-            )
-        return np.asarray(outputs.tokens)[: self._step.rows]
+        (rows, length, context), rng = self._step, np.random.default_rng(0)
+        chunks = [Chunk(each, context - length, context, True, each.slot, each.slot) for each in self._sequences]
+        for tokens in rng.integers(self._model.config.vocab_size, size=(count, rows, length)).tolist():
+            for sequence, new in zip(self._sequences, tokens, strict=True):
+                sequence.tokens[-length:] = new
+            self._runner.forward(chunks, decode=length == 1)
+            outputs = self._runner.sample(chunks, list(range(rows)))
+            for sequence in self._sequences:
+                sequence.reused = 0  # Only its first step sends its pages.
+        return np.asarray(outputs.tokens)[:rows]
 
-    def _inputs(self) -> Inputs:
+    @functools.cached_property
+    def _sequences(self) -> list[Sequence]:
         """Sampled with the released models' own settings."""
-        step, bucket, width = self._step, self._step.bucket, pages_for(self._step.context)
-        empty: Any = pack([], bucket, width)
-        row = np.arange(bucket.rows, dtype=np.int32)
-        lengths = np.int32(step.length) * (row < step.rows)
-        sampling = {"temperature": 1, "top_p": 0.95, "top_k": 40}
-        return empty._replace(
-            starts=np.minimum(row, step.rows) * np.int32(step.length),
-            lengths=lengths,
-            context=np.int32(step.context - step.length) * (row < step.rows),
-            page_table=np.arange(bucket.rows * width, dtype=np.int32).reshape(-1, width),
-            **dict.fromkeys(("slots", "sources", "targets"), row),
-            options=empty.options._replace(
-                **{name: np.full_like(getattr(empty.options, name), value) for name, value in sampling.items()}
-            ),
-        )
+        (rows, length, context), params = self._step, SamplingParams(top_p=0.95, top_k=40)
+        key, reply, pages = np.zeros(2, np.uint32), ReplyText(None, params), np.arange(rows * pages_for(context))
+        return [
+            Sequence([0] * context, params, key, context, length, reply, pages=own, slot=slot, reused=context - length)
+            for slot, own in enumerate(pages.reshape(rows, -1).tolist())
+        ]

@@ -14,10 +14,12 @@ from types import ModuleType
 from typing import NamedTuple
 
 from benchmarks.gpu_check import measuring, report
-from benchmarks.gpu_check.cases import OPS, Sizes, cases
+from benchmarks.gpu_check.cases import Sizes, cases
 from benchmarks.gpu_check.run import add_flags, running
 from benchmarks.gpu_check.workers import Ready, Result, Task
 
+OPS = ("lightning", "attention", "sparse", "matmul")
+"""Those that have tile sizes."""
 LEAST_GAIN = 0.02
 """A smaller gain may be noise."""
 PATCH = "tiles.patch"

@@ -11,8 +11,9 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from minimax_jax.model import stack
-from minimax_jax.model.layers import lightning, moe, softmax
+from minimax_jax.model.layers import lightning, moe
 from pallas_kernels.attention import pages
+from pallas_kernels.rope import xla as rope
 
 Fault = AbstractContextManager[None]
 
@@ -42,18 +43,18 @@ def to_bfloat16(x: Any) -> Array:
 def bfloat16_decay() -> Fault:
     """Only decoding multiplies by the same rounded factor again and again."""
 
-    def decode(original: Any, q: Array, k: Array, v: Array, slopes: Array, *rest: Array, **options: Any) -> Any:
-        return original(q, k, v, -jnp.log(to_bfloat16(jnp.exp(-slopes))), *rest, **options)
+    def decode(original: Any, projected: Array, slopes: Array, *rest: Any, **options: Any) -> Any:
+        return original(projected, -jnp.log(to_bfloat16(jnp.exp(-slopes))), *rest, **options)
 
-    return planted(lightning, {"lightning_decode": decode})
+    return planted(lightning, {"activate_and_decode": decode})
 
 
 def bfloat16_state() -> Fault:
-    def step(original: Any, *args: Array, **options: Any) -> tuple[Array, Array]:
-        out, pool = original(*args, **options)
-        return out, to_bfloat16(pool)
+    def step(original: Any, *args: Array, **options: Any) -> tuple[Array, ...]:
+        out, pool, *squares = original(*args, **options)
+        return out, to_bfloat16(pool), *squares
 
-    return planted(lightning, {"lightning_decode": step, "lightning_prefill": step})
+    return planted(lightning, {"activate_and_decode": step, "lightning_prefill": step})
 
 
 def bfloat16_logits() -> Fault:
@@ -63,9 +64,8 @@ def bfloat16_logits() -> Fault:
 def bfloat16_router() -> Fault:
     """Its input, weights and bias, as when the whole model is cast."""
 
-    def route(original: Any, router: moe.Router, h: Array, bias: Any) -> Any:
-        narrow = jax.tree.map(to_bfloat16, router)
-        return original(narrow, to_bfloat16(h), to_bfloat16(bias))
+    def route(original: Any, router: moe.Router, h: Array, bias: Any, **numbering: Any) -> Any:
+        return original(*jax.tree.map(to_bfloat16, (router, h, bias)), **numbering)
 
     return planted(moe.Router, {"__call__": route})
 
@@ -84,4 +84,4 @@ def full_head_rope() -> Fault:
     def rotate(original: Any, x: Array, positions: Array, _rotary_dim: int, theta: float) -> Array:
         return original(x, positions, x.shape[-1], theta)
 
-    return planted(softmax, {"rotate": rotate})
+    return planted(rope, {"rotate": rotate})

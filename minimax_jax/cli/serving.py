@@ -16,9 +16,12 @@ ServerFlags = Annotated[Given, Flags(ServerOptions)]
 EngineFlags = Annotated[Given, Flags(LoadOptions, Limits, RequestOptions)]
 
 
-class _WithTokenizer(LLM):
+class _Served(LLM):
     def _check_before_loading(self) -> None:
         self._requests.need_tokenizer()
+
+    def _compiles_ahead(self) -> bool:
+        return True
 
 
 @expand_flags
@@ -29,7 +32,7 @@ def serve(model: Model, server: ServerFlags, engine: EngineFlags, hosts: HostFla
     from minimax_jax.server import serving
 
     def load() -> LLM:
-        return _WithTokenizer(model, **engine, **hosts)
+        return _Served(model, **engine, **hosts)
 
     if hosts.get("process_id"):
         llm = load()

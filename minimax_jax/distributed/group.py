@@ -42,6 +42,10 @@ class Hosts:
     def lead(self, execute: Execute, program: str, arrays: Sequence[np.ndarray]) -> Any:
         return execute(program, *arrays)
 
+    def fetch(self, results: Any) -> Any:
+        """Wait for arrays that every device has, and bring them to this host."""
+        return jax.tree.map(np.asarray, results)
+
     def follow(self, execute: Execute) -> None:
         raise InputError("follow() is for the processes whose process_id is above 0. This one takes the requests.")
 
@@ -81,16 +85,24 @@ class Cluster(Hosts):
         order = safetensors.numpy.save({f"{program} {place}": array for place, array in enumerate(arrays)})
         with _interrupts_deferred(), self.together():
             self.links.send(order)
-            return jax.block_until_ready(execute(program, *arrays))
+            return execute(program, *arrays)
+
+    def fetch(self, results: Any) -> Any:
+        with _interrupts_deferred(), self.together():
+            return super().fetch(results)
 
     def follow(self, execute: Execute) -> None:
         if not self.links.process_id:
             return super().follow(execute)
         logger.info("Following process 0")
+        before = None
         with self.together():
             for order in map(safetensors.numpy.load, iter(self.links.receive, None)):
                 program = next(iter(order)).split()[0]
-                jax.block_until_ready(execute(program, *(order[f"{program} {place}"] for place in range(len(order)))))
+                if result := execute(program, *(order[f"{program} {place}"] for place in range(len(order)))):
+                    # Like process 0, it waits only for the step before, which is where an error would show.
+                    _, before = jax.block_until_ready(before), result
+            jax.block_until_ready(before)
         logger.info("Process 0 has finished")
 
     def gather(self, value: Any) -> list[Any]:

@@ -13,6 +13,7 @@ import jax
 from jax._src import distributed, xla_bridge
 
 from minimax_jax.config.engine import HostOptions
+from minimax_jax.distributed.caching import share_compilation_cache
 from minimax_jax.distributed.group import ALONE, Cluster, Hosts
 from minimax_jax.distributed.links import Links
 from minimax_jax.errors import InputError
@@ -61,6 +62,7 @@ def join(options: HostOptions) -> Hosts:
     peers = {0: _connect(host, process_id)} if process_id else _accept(host, num_processes - 1)
     cluster = Cluster(Links(process_id, {peer: _without_delay(connection) for peer, connection in peers.items()}))
     with cluster.together():
+        share_compilation_cache(cluster, _store())
         _try_a_collective()
     return cluster
 
@@ -69,11 +71,8 @@ def _configure_jax() -> None:
     # This service would swallow SIGTERM.
     jax.config.update("jax_enable_preemption_service", False)
     # Processes wait for each other for ever unless their programs have the same fingerprint. It covers the call stacks
-    # that a program was traced from, which differ between leading and following, and a cached program has another.
+    # that a program was traced from, which differ between leading and following.
     jax.config.update("jax_traceback_in_locations_limit", 0)
-    if folder := jax.config.values["jax_compilation_cache_dir"]:
-        logger.warning("The compilation cache in %s is not used on several hosts.", folder)
-    jax.config.update("jax_enable_compilation_cache", False)
 
 
 def _parse(coordinator: str) -> tuple[str, int]:

@@ -12,7 +12,7 @@ import itertools
 from array import array
 
 from minimax_jax.engine.pool import Pool
-from minimax_jax.engine.sequence import Chunk, Sequence
+from minimax_jax.engine.sequence import Chunk, Fork, Sequence
 from minimax_jax.model.cache import pages_for
 from pallas_kernels.attention import PAGE_SIZE
 
@@ -43,10 +43,23 @@ class Allocator:
         sequence.edges = [len(found) * PAGE_SIZE, (sequence.length - 1) // PAGE_SIZE * PAGE_SIZE]
         return self.grow(sequence)
 
+    def fork(self, parent: Sequence, sequence: Sequence) -> Fork | None:
+        """Admit a sequence at the point that another with the same prompt has reached, if there is room."""
+        if not (self.slots.available and self.pages.available):
+            return None
+        *full, last = parent.pages
+        sequence.slot, sequence.pages = self.slots.take(), [*map(self.pages.share, full), self.pages.take()]
+        sequence.computed = sequence.reused = sequence.cached_tokens = parent.computed
+        sequence.prefixes, sequence.published = parent.prefixes.copy(), parent.published
+        return Fork(last, sequence.pages[-1], parent.slot if parent.snapshot < 0 else parent.snapshot, sequence.slot)
+
     def grow(self, sequence: Sequence) -> bool:
         """Give a running sequence pages for all of its tokens, if there is room."""
-        self._publish(sequence)
-        missing = pages_for(min(sequence.length, sequence.max_length)) - len(sequence.pages)
+        if sequence.computed >= (sequence.published + 1) * PAGE_SIZE:
+            self._publish(sequence)
+        if (length := min(sequence.length, sequence.max_length)) <= len(sequence.pages) * PAGE_SIZE:
+            return True
+        missing = pages_for(length) - len(sequence.pages)
         if missing > self.pages.available:
             return False
         sequence.pages.extend(self.pages.take() for _ in range(missing))

@@ -3,7 +3,6 @@
 from collections.abc import Generator
 from typing import Any, NamedTuple
 
-import jax
 import numpy as np
 from jaxtyping import Float32
 
@@ -13,8 +12,8 @@ from minimax_jax.engine.sampler import NO_TOKEN
 from minimax_jax.engine.scheduler import Scheduler
 from minimax_jax.engine.sequence import Chunk, Sequence
 from minimax_jax.engine.sizing import Capacity
-from minimax_jax.engine.worker.runner import Runner
-from minimax_jax.engine.worker.steps import Outputs, Scores
+from minimax_jax.engine.worker.runner import Outputs, Runner
+from minimax_jax.engine.worker.steps import Scores
 from minimax_jax.model.stack import MiniMax
 from minimax_jax.outputs import Logprob, TokenLogprobs
 from minimax_jax.tokenizer import Tokenizer
@@ -30,7 +29,7 @@ class _Launched(NamedTuple):
 class Engine:
     """Not thread-safe: one thread adds sequences and steps.
 
-    Each decode step is launched before the last one's tokens are read, so the devices do not wait for the host. A
+    Each step is launched before the last one's tokens are read, so the devices do not wait for the host. A
     sequence that turns out to have stopped has had one step too many, whose result is dropped.
     """
 
@@ -39,10 +38,10 @@ class Engine:
         self.tokenizer = tokenizer
         self.capacity = capacity
         self.runner = Runner(model, capacity, hosts)
-        largest = self.runner.buckets[-1]
         allocator = Allocator(capacity.pages, capacity.max_num_seqs, capacity.snapshots, capacity.prefix_caching)
-        self.scheduler = Scheduler(allocator, largest.tokens, largest.rows)
-        self._decoding: _Launched | None = None
+        self.scheduler = Scheduler(allocator, capacity.max_num_batched_tokens, self.runner.buckets[-1].tokens)
+        self._fetch = hosts.fetch
+        self._unread: _Launched | None = None
 
     def finish(self, sequences: list[Sequence]) -> None:
         for _ in self.run(sequences):
@@ -69,48 +68,48 @@ class Engine:
 
     def wait(self) -> None:
         """Return once the devices are idle, as they must be when the program goes on to exit."""
-        if self._decoding:
-            jax.block_until_ready(self._decoding.outputs)
+        if self._unread:
+            self._fetch((self._unread.outputs.tokens, self._unread.outputs.scores))
 
     def step(self) -> list[Sequence]:
-        """Run one chunk of prompts, and one token of every decoding sequence. Returns those that gained a token."""
+        """One pass over the weights, for chunks of prompts and every decoding sequence. Returns those that gained."""
         try:
-            before, self._decoding, gained = self._decoding, None, []
-            if before and any(chunk.constrained for chunk in before.chunks):
-                # What may come next depends on the token before, so here the devices do wait for the host.
-                gained, before = self._read(before), None
-            plan = self.scheduler.plan()
-            prefilling = self._launch(plan.prefill, decode=False)
-            self._decoding = self._launch(plan.decode, decode=True)
-            for launched in filter(None, (before, prefilling)):
-                gained += self._read(launched)
+            before, self._unread, gained = self._unread, None, []
+            forks, decode, prefill = self.scheduler.plan()
+            for fork in forks:
+                self.runner.fork(fork)
+            if chunks := decode + prefill:
+                slots = [chunk.sequence.slot for chunk in chunks]
+                self.runner.forward(chunks, decode=not prefill)
+                self.scheduler.launched(chunks)
+                if before and any(chunk.sequence.constraint for chunk in before.chunks):
+                    # Only the sampler needs to know what may come next, so that is worked out while the model runs.
+                    gained, before = self._read(before), None
+                self._unread = _Launched(chunks, self.runner.sample(chunks, slots))
+            gained += self._read(before) if before else []
+            if self._unread and not decode and prefill[-1].emits:
+                # With nothing else to keep the devices busy for, a first token need not wait for the next launch.
+                gained, self._unread = gained + self._read(self._unread), None
             return gained
         except BaseException:
             # After Ctrl-C the cache may be a step ahead of the sequences. Recomputing them is always right.
-            self._decoding = None
+            self._unread = None
             self.scheduler.start_afresh()
             self.runner.recover()
             raise
 
-    def _launch(self, chunks: list[Chunk], *, decode: bool) -> _Launched | None:
-        if not chunks:
-            return None
-        outputs = self.runner.run(chunks, decode=decode)
-        self.scheduler.launched(chunks)
-        return _Launched(chunks, outputs)
-
     def _read(self, launched: _Launched) -> list[Sequence]:
         outputs, gained = launched.outputs, []
-        tokens, offset = np.asarray(outputs.tokens).tolist(), 0
-        for row, chunk in enumerate(launched.chunks):
-            sequence = chunk.sequence
-            sequence.unread -= chunk.emits
-            if positions := sequence.unscored(chunk.end):
-                first = offset + positions.start - chunk.start
+        (chosen, scores), offset = self._fetch((outputs.tokens, outputs.scores)), 0
+        tokens = chosen.tolist()
+        for row, (sequence, start, end, emits, _, _) in enumerate(launched.chunks):
+            sequence.unread -= emits
+            if positions := sequence.unscored(end):
+                first = offset + positions.start - start
                 self._score_prompt(sequence, positions, np.asarray(outputs.hidden)[first : first + len(positions)])
-            offset += chunk.length
-            if chunk.emits and not sequence.finished:
-                self._emit(sequence, tokens[row], outputs.scores, row)
+            offset += end - start
+            if emits and not sequence.finished:
+                self._emit(sequence, tokens[row], scores, row)
                 gained.append(sequence)
             if sequence.finished:
                 self.scheduler.remove(sequence)
@@ -136,7 +135,7 @@ class Engine:
             )
         else:
             if sequence.logprobs is not None:
-                sequence.logprobs.append(self._logprobs(token, jax.device_get(scores), row, sequence.params.logprobs))
+                sequence.logprobs.append(self._logprobs(token, scores, row, sequence.params.logprobs))
             sequence.append(token, self.vocabulary.stop_token_ids)
 
     def _score_prompt(self, sequence: Sequence, positions: range, hidden: Float32[np.ndarray, "tokens hidden"]) -> None:
@@ -146,7 +145,7 @@ class Engine:
             if sequence.prompt_logits is not None:
                 sequence.prompt_logits.extend(np.asarray(logits)[:count])
             elif (found := sequence.prompt_logprobs) is not None:
-                scores, best = jax.device_get(scores), sequence.params.prompt_logprobs
+                scores, best = self._fetch(scores), sequence.params.prompt_logprobs
                 for row in range(count):
                     found.append(self._logprobs(sequence.tokens[len(found)], scores, row, best))
 

@@ -4,21 +4,23 @@ from collections import deque
 from typing import NamedTuple
 
 from minimax_jax.engine.allocator import Allocator
-from minimax_jax.engine.sequence import Chunk, Sequence
+from minimax_jax.engine.sequence import Chunk, Fork, Sequence
 
 
 class Plan(NamedTuple):
     """Every step advances all decoding sequences, so a long prompt delays them by one chunk at a time."""
 
-    prefill: list[Chunk]
+    forks: list[Fork]
+    """These come before the step."""
     decode: list[Chunk]
+    prefill: list[Chunk]
 
 
 class Scheduler:
-    def __init__(self, allocator: Allocator, prefill_tokens: int, prefill_rows: int) -> None:
+    def __init__(self, allocator: Allocator, prompt_tokens: int, step_tokens: int) -> None:
+        """A step has at most `step_tokens`, of which `prompt_tokens` may be prompts'."""
         self.allocator = allocator
-        self.prefill_tokens = prefill_tokens
-        self.prefill_rows = prefill_rows
+        self.prompt_tokens, self.step_tokens = prompt_tokens, step_tokens
         self.waiting: deque[Sequence] = deque()
         self.running: list[Sequence] = []
         """Oldest first."""
@@ -45,23 +47,38 @@ class Scheduler:
 
     def plan(self) -> Plan:
         self._make_room()
-        plan, budget = Plan([], []), self.prefill_tokens
-
-        def can_prefill() -> bool:
-            return budget > 0 and len(plan.prefill) < self.prefill_rows
-
-        index = 0
-        while index < len(self.running) or (can_prefill() and self._admit()):
-            sequence, index = self.running[index], index + 1
-            if sequence.unread and sequence.length >= sequence.max_length:
-                continue
-            length = min(sequence.length - sequence.computed, sequence.max_chunk)
-            if length == 1:
+        plan, prompts = Plan([], [], []), list[Sequence]()
+        for sequence in self.running:  # A fork adds to these.
+            if self.waiting and self._leads(sequence) and sequence.computed == sequence.prompt_length - 1:
+                self._fork(sequence, plan)
+            if (length := sequence.length) - sequence.computed > 1:
+                prompts.append(sequence)
+            elif not (sequence.unread and length >= sequence.max_length):
                 plan.decode.append(self.allocator.next_chunk(sequence, 1))
-            elif can_prefill():
-                plan.prefill.append(self.allocator.next_chunk(sequence, min(length, budget)))
-                budget -= plan.prefill[-1].length
+
+        budget = min(self.prompt_tokens, self.step_tokens - len(plan.decode))
+        while budget and (prompts or self._admit()):
+            sequence = prompts.pop(0) if prompts else self.running[-1]
+            # It stops short of its last token if others are waiting to go on from there too.
+            left = sequence.length - sequence.computed - bool(self.waiting and self._leads(sequence))
+            if left:
+                chunk = self.allocator.next_chunk(sequence, min(left, sequence.max_chunk, budget))
+                (plan.decode if chunk.length == 1 else plan.prefill).append(chunk)
+                budget -= chunk.length
         return plan
+
+    def _leads(self, sequence: Sequence) -> bool:
+        """Whether the next in the queue is another completion of this sequence's prompt, and can share its prefill."""
+        other = self.waiting[0]
+        fresh = other.tokens is sequence.tokens and not (
+            sequence.unread or other.unread or other.unscored(other.length)
+        )
+        return fresh and bool(self.allocator.slots.available)
+
+    def _fork(self, parent: Sequence, plan: Plan) -> None:
+        while self.waiting and self._leads(parent) and (fork := self.allocator.fork(parent, self.waiting[0])):
+            plan.forks.append(fork)
+            self.running.append(self.waiting.popleft())
 
     def launched(self, chunks: list[Chunk]) -> None:
         """The devices run steps in order, so from now on later steps can count on these chunks."""
@@ -90,7 +107,9 @@ class Scheduler:
             self.preemptions += 1
 
     def _admit(self) -> bool:
-        if not self.waiting or self.waiting[0].unread or not self.allocator.admit(self.waiting[0]):
+        if not self.waiting or self.waiting[0].unread or any(map(self._leads, self.running)):
+            return False
+        if not self.allocator.admit(self.waiting[0]):
             return False
         self.running.append(self.waiting.popleft())
         return True

@@ -143,6 +143,11 @@ class Chunk(NamedTuple):
     def length(self) -> int:
         return self.end - self.start
 
-    @property
-    def constrained(self) -> bool:
-        return self.emits and self.sequence.constraint is not None
+
+class Fork(NamedTuple):
+    """What is copied for a completion to go on from another's prompt: a page, and a lightning state."""
+
+    page: int
+    new_page: int
+    state: int
+    new_state: int

@@ -41,7 +41,7 @@ class Capacity:
     max_num_batched_tokens: int
 
     def granted(self, asked: Limits) -> Limits:
-        return replace(asked, enable_prefix_caching=self.prefix_caching)
+        return replace(asked, enable_prefix_caching=self.prefix_caching, max_model_len=self.max_model_len)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -52,7 +52,7 @@ class Footprint:
     snapshots: int
     weights: int
     states: int
-    """Lightning states and the sampler's tables for `max_num_seqs` sequences, and the snapshots."""
+    """Lightning states, the page table and the sampler's tables for `max_num_seqs` sequences, and the snapshots."""
     activations: int
     page: int
     """One KV page in every layer."""
@@ -70,7 +70,8 @@ def footprint(model: MiniMax, limits: Limits) -> Footprint:
     device = model.mesh.devices.flat[0] if isinstance(model.mesh, Mesh) else None
     kv_dtype = cache_dtype(limits.kv_cache_dtype, model.dtype, device)
     snapshots = _snapshots(model, limits)
-    states = describe_state(model, kv_dtype, pages=0, slots=limits.max_num_seqs, snapshots=snapshots)
+    width = pages_for(limits.max_model_len or model.config.max_positions or UNSTATED_CONTEXT)
+    states = describe_state(model, kv_dtype, pages=0, slots=limits.max_num_seqs, snapshots=snapshots, table_width=width)
     return Footprint(
         kv_dtype=kv_dtype,
         snapshots=snapshots,
@@ -87,7 +88,9 @@ def _snapshots(model: MiniMax, limits: Limits) -> int:
     return limits.max_num_snapshots or max(limits.max_num_seqs // 2, 4)
 
 
-def describe_state(model: MiniMax, kv_dtype: DTypeLike, *, pages: int, slots: int, snapshots: int) -> State:
+def describe_state(
+    model: MiniMax, kv_dtype: DTypeLike, *, pages: int, slots: int, snapshots: int, table_width: int = 0
+) -> State:
     """In each pool of lightning states, the snapshots follow the slots."""
 
     def table(dtype: DTypeLike, *columns: int) -> Any:
@@ -96,8 +99,7 @@ def describe_state(model: MiniMax, kv_dtype: DTypeLike, *, pages: int, slots: in
     vocab = model.config.vocab_size
     caches = describe_caches(model.config, model.mesh, model.dtype, kv_dtype, pages=pages, slots=slots + snapshots)
     history = History(table(jnp.bool_, vocab), table(jnp.int32, vocab))
-    caches = caches[: len(model.layers)]
-    return State(caches, history, latest=table(jnp.int32), allowed=table(jnp.uint32, -(-vocab // 32)))
+    return State(caches[: len(model.layers)], table(jnp.int32, table_width), history, latest=table(jnp.int32))
 
 
 def usable_memory(model: MiniMax, utilization: float, pool_fraction: float) -> int | None:
@@ -127,7 +129,8 @@ def _fit(model: MiniMax, limits: Limits, memory: int | None) -> Capacity:
     if claimed and limits.max_model_len and limits.max_model_len > claimed:
         raise InputError(f"max_model_len is {limits.max_model_len}, but the model's context ends at {claimed} tokens.")
     longest = limits.max_model_len or claimed or UNSTATED_CONTEXT
-    needs = footprint(model, limits)
+    # The page table is taken at its widest, so that asking for a shorter context never changes the rest.
+    needs = footprint(model, replace(limits, max_model_len=max(longest, claimed or UNSTATED_CONTEXT)))
 
     budget = limits.kv_cache_memory_bytes
     if memory is None:

@@ -15,6 +15,7 @@ from minimax_jax.engine.worker.buckets import Bucket, make_buckets
 from minimax_jax.errors import InputError
 from minimax_jax.model.batch import Batch
 from minimax_jax.model.cache import describe_caches, pages_for
+from minimax_jax.model.fusing import fused
 from minimax_jax.model.stack import MiniMax, forward
 from pallas_kernels import dispatch
 from pallas_kernels.attention.packing import Packing
@@ -34,7 +35,8 @@ def choose_kernels(model: MiniMax, capacity: Capacity | None, hosts: Hosts = ALO
     if model.kernels == "xla":
         return
     limits, kv_dtype = (capacity, capacity.kv_dtype) if capacity else (Limits(), model.dtype)
-    buckets = make_buckets(limits.max_num_seqs, limits.max_num_batched_tokens)
+    model = fused(model) if capacity else model
+    buckets = make_buckets(limits.max_num_seqs, limits.max_num_batched_tokens, model.mesh)
     width = pages_for(limits.max_model_len or model.config.max_positions or UNSTATED_CONTEXT)
     caches = describe_caches(model.config, model.mesh, model.dtype, kv_dtype, pages=1, slots=1)[: len(model.layers)]
 
@@ -45,7 +47,7 @@ def choose_kernels(model: MiniMax, capacity: Capacity | None, hosts: Hosts = ALO
             )
             packing = Packing._make([table, column, column, column])
             batch = jax.eval_shape(functools.partial(Batch.build, decode=decode), ids, packing, column)
-            jax.eval_shape(forward, model, batch, caches)
+            jax.eval_shape(lambda model, batch, caches: forward(model, batch.mixed(), caches), model, batch, caches)
 
     if model.kernels == "auto":
         dispatch.check_ahead(lambda: trace(buckets), model.mesh.devices.flat[0].device_kind, hosts.gather)

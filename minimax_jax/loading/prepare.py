@@ -1,5 +1,6 @@
 """From a checkpoint and the options to a sharded model."""
 
+import contextlib
 import functools
 import logging
 from collections.abc import Mapping
@@ -21,6 +22,7 @@ from minimax_jax.config.dtypes import model_dtype
 from minimax_jax.config.engine import Limits, LoadOptions
 from minimax_jax.distributed import ALONE, Hosts
 from minimax_jax.engine.sizing import Capacity, fit, usable_memory
+from minimax_jax.engine.worker.programs import Programs
 from minimax_jax.errors import InputError
 from minimax_jax.loading.dummy import RandomWeights
 from minimax_jax.loading.kernels import choose_kernels, for_device
@@ -68,12 +70,14 @@ class PreparedModel:
         share = self.limits.gpu_memory_utilization
         return fit(model, self.limits, self.hosts.least(usable_memory(model, share, request_memory_pool(share))))
 
-    def load(self) -> MiniMax:
-        model = self.describe()
-        choose_kernels(model, self.capacity, self.hosts)
-        if isinstance(self.source, Checkpoint):
-            self.source.download()
-        load_weights(model, self.source, self.tokenizer)
+    def load(self, *, for_engine: bool = False, compile_ahead: bool = False) -> MiniMax:
+        """With `compile_ahead`, the engine's steps are compiled while the weights are downloaded and read."""
+        model, capacity = self.describe(), self.capacity
+        choose_kernels(model, capacity, self.hosts)
+        with Programs(model, capacity).compiling() if capacity and compile_ahead else contextlib.nullcontext():
+            if isinstance(self.source, Checkpoint):
+                self.source.download()
+            load_weights(model, self.source, self.tokenizer, for_engine=for_engine)
         return model
 
 

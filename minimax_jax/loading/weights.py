@@ -16,6 +16,7 @@ from convert.checkpoint import Checkpoint
 from minimax_jax.errors import InputError
 from minimax_jax.loading.dummy import RandomWeights
 from minimax_jax.model.cache import bytes_per_device
+from minimax_jax.model.fusing import fuse
 from minimax_jax.model.sharding import sharding, ways
 from minimax_jax.model.stack import MiniMax
 from minimax_jax.model.vocabulary import Vocabulary
@@ -28,8 +29,11 @@ Source = Checkpoint | RandomWeights
 logger = logging.getLogger(__name__)
 
 
-def load_weights(model: MiniMax, checkpoint: Source, tokenizer: Tokenizer | None) -> None:
-    """Read a described model's weights, a layer at a time so that a cast never holds two copies of more than that."""
+def load_weights(model: MiniMax, checkpoint: Source, tokenizer: Tokenizer | None, *, for_engine: bool = False) -> None:
+    """Read a described model's weights, a layer at a time so that a cast never holds two copies of more than that.
+
+    For an engine, each layer is fused as soon as it is read, so that the next can use the memory which that frees.
+    """
     mesh, variables = model.mesh, named_weights(model)
     logger.info(
         "%s %s a device in %s on %s: tensor_parallel_size=%d, expert_parallel_size=%d",
@@ -40,8 +44,10 @@ def load_weights(model: MiniMax, checkpoint: Source, tokenizer: Tokenizer | None
         mesh.size,
         ways(mesh, "experts"),
     )
-    for _, names in itertools.groupby(variables, key=lambda name: name.split(".")[:2]):
-        _read(checkpoint, {name: variables[name] for name in names}, mesh)
+    for (group, *place), names in itertools.groupby(list(variables), key=lambda name: name.split(".")[:2]):
+        _read(checkpoint, {name: variables.pop(name) for name in names}, mesh)
+        if for_engine and group == "layers":
+            fuse(model.layers[int(place[0])])
     model.vocabulary = _find_vocabulary(model, tokenizer, stop_tokens(checkpoint, tokenizer))
 
 

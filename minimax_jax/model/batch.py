@@ -1,7 +1,8 @@
 """What one step of the model is told about its tokens."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, field, replace
-from typing import Self
+from typing import Any, Self, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -11,6 +12,7 @@ from pallas_kernels.attention import PAGE_SIZE
 from pallas_kernels.attention.packing import Packing, PerRow, locate_tokens
 
 Hidden = Float32[Array, "tokens hidden"]
+Carry = TypeVar("Carry")
 
 
 @jax.tree_util.register_dataclass
@@ -43,6 +45,8 @@ class Batch:
 
     decode: bool = field(metadata={"static": True})
     """Whether token r is row r's only token."""
+    decoding: Bool[Array, " rows"] | None = None
+    """In a mixed batch, the rows of which that holds."""
     lanes: int = field(default=1, metadata={"static": True})
     """With no cache, the equal parts that the tokens can be cut into without cutting a sequence."""
 
@@ -87,6 +91,32 @@ class Batch:
         """The same for sequences of any lengths, laid end to end."""
         zeros, starts = jnp.zeros_like(lengths), jnp.cumsum(lengths) - lengths
         return cls.build(tokens, Packing(zeros[:, None] - 1, starts, lengths, zeros), zeros - 1, decode=False)
+
+    def mixed(self) -> Self:
+        """The same batch, in which the rows at the start that have one token each will be decoded."""
+        if self.decode or (rows := len(self.starts)) == 1:
+            return self
+        return replace(self, decoding=(self.lengths == 1) & (self.starts == jnp.arange(rows)))
+
+    def by_phase(
+        self, mix: Callable[..., tuple[Array, Carry]], carry: Carry, *arrays: Shaped[Array, "tokens *rest"]
+    ) -> tuple[Shaped[Array, "tokens *rest"], Carry]:
+        """`mix(batch, carry, *arrays)`, which for a mixed batch is called once for its prompts and once to decode."""
+        if self.decoding is None:
+            return mix(self, carry, *arrays)
+        rows, decoding = len(self.starts), self._only(self.decoding)
+        first = {name: getattr(decoding, name)[:rows] for name in ("tokens", "positions", "pages", "wanted")}
+        first["positions"] = jnp.where(self.decoding, first["positions"], -1)
+        decoding = replace(decoding, **first, starts=jnp.arange(rows, dtype=jnp.int32), decode=True)
+        out, carry = mix(self._only(~self.decoding), carry, *arrays)
+        decoded, carry = mix(decoding, carry, *(array[:rows] for array in arrays))
+        chosen = self.decoding.reshape(rows, *[1] * (out.ndim - 1))
+        return out.at[:rows].set(jnp.where(chosen, decoded, out[:rows])), carry
+
+    def _only(self, kept: Bool[Array, " rows"]) -> Self:
+        emptied = {"lengths": 0, "skipped": 0, "initial_index": -1, "final_index": -1}
+        columns: dict[str, Any] = {name: jnp.where(kept, getattr(self, name), none) for name, none in emptied.items()}
+        return replace(self, **columns, decoding=None)
 
     def ends_only(self, but: Bool[Array, " rows"] | bool = False) -> Self:
         """The same batch with only each row's last token wanted, `but` for the rows that are marked."""

@@ -89,7 +89,9 @@ def run_layers(
     """Inside `shard_map`: one device's part of `forward`. A caller that watches the layers brings its `run_block`."""
     x, updated, in_full = model.embed_tokens.lookup(batch.tokens), [], batch.in_full()
     for index, block in enumerate(model.layers):
-        mixer_args = [decay_slopes(model.config, index)] if model.config.mixers[index] == "lightning" else []
+        mixer_args = (
+            [jnp.asarray(decay_slopes(model.config, index))] if model.config.mixers[index] == "lightning" else []
+        )
         # A layer's cache needs the output of the layer before for every token, so only the last can leave any out.
         view = batch if index == len(model.layers) - 1 else in_full
         x, cache = run_block(block, x, view, caches and caches[index], *mixer_args)

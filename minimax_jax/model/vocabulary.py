@@ -21,5 +21,7 @@ class Vocabulary:
 
     def mask(self, logits: Float32[Array, "rows vocab"]) -> Float32[Array, "rows vocab"]:
         """Put minus infinity on the ids that must never be sampled."""
-        usable = (jnp.arange(self.size) < self.num_tokens).at[jnp.array(self.untrained_ids, jnp.int32)].set(False)
-        return jnp.where(usable, logits, -jnp.inf)
+        return jnp.where(self.usable(), logits, -jnp.inf)
+
+    def usable(self) -> Bool[Array, " vocab"]:
+        return (jnp.arange(self.size) < self.num_tokens).at[jnp.array(self.untrained_ids, jnp.int32)].set(False)

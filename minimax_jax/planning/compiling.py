@@ -1,21 +1,26 @@
 """The engine's real steps, compiled for a deployment's GPUs, and what the compiler says of them."""
 
+import contextlib
+import os
+import re
+import shutil
+import tempfile
 import time
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import Any
 
 import jax
 
-from minimax_jax.engine.worker.buckets import make_buckets
-from minimax_jax.engine.worker.packing import pack
 from minimax_jax.engine.worker.programs import Programs
 from minimax_jax.errors import InputError
 from minimax_jax.loading.kernels import choose_kernels
-from minimax_jax.model.cache import pages_for
 from minimax_jax.model.sharding import make_mesh
 from minimax_jax.planning import hlo, toolchain
 from minimax_jax.planning.deployment import Deployment
 from minimax_jax.planning.gpus import check_compilable, stand_ins
+from minimax_jax.planning.thunks import ThunkCounts, count_thunks
 from pallas_kernels import dispatch
 
 STEPS = ("prefill", "decode")
@@ -34,6 +39,10 @@ class CompiledStep:
     temporary_bytes: int
     total_bytes: int
     kernel_launches: int
+    """Of Pallas kernels."""
+    model: ThunkCounts
+    sampler: ThunkCounts
+    """With every stage: penalties, a grammar, top-k and top-p, and logprobs."""
     collectives: dict[str, int]
     copies: list[str]
     """The instructions that copy or gather a weight or a cache."""
@@ -50,25 +59,31 @@ def compile_step(deployment: Deployment, step: str) -> CompiledStep:
     return toolchain.run_apart(compile_here, replace(deployment), step)
 
 
-def compile_here(deployment: Deployment, step: str) -> CompiledStep:
-    capacity, options, started = deployment.capacity, deployment.options, time.monotonic()
+@contextlib.contextmanager
+def programs_for(deployment: Deployment) -> Iterator[Programs]:
+    """In a process that `toolchain.run_apart` has started. What the block lowers is for the deployment's GPUs."""
+    capacity, size = deployment.capacity, deployment.model.mesh.size
     assert capacity is not None
     dispatch.skip_checks()
-    size = deployment.model.mesh.size
     devices = stand_ins(deployment.gpu, size, deployment.memory)
-    mesh = make_mesh(deployment.config, size, options.expert_parallel_size, devices)
-    model = deployment.describe(mesh)
+    model = deployment.describe(make_mesh(deployment.config, size, deployment.options.expert_parallel_size, devices))
     choose_kernels(model, capacity)
+    with jax.sharding.use_abstract_mesh(model.mesh.abstract_mesh):
+        yield Programs(model, capacity)
 
-    programs, buckets = Programs(model, capacity), make_buckets(capacity.max_num_seqs, capacity.max_num_batched_tokens)
-    bucket = max(each for each in buckets if each.decode == (step == "decode"))
-    with jax.sharding.use_abstract_mesh(mesh.abstract_mesh):
-        compiled = programs.compile_step(pack([], bucket, pages_for(capacity.max_model_len)), decode=bucket.decode)
-    memory: list[Any] = [each.memory_analysis() for each in compiled]
-    program, temporary = compiled[0].as_text() or "", max(each.temp_size_in_bytes for each in memory)
-    arguments, in_place, outputs = (
-        sum(getattr(each, f"{part}_size_in_bytes") for each in memory) for part in ("argument", "alias", "output")
-    )
+
+def compile_here(deployment: Deployment, step: str) -> CompiledStep:
+    started = time.monotonic()
+    with programs_for(deployment) as programs:
+        bucket = max(each for each in programs.buckets if each.decode == (step == "decode"))
+        lowered = programs.lower_forward(bucket), *programs.lower_sampler(bucket.rows)
+    compiled, counts = zip(*map(compile_and_count, lowered), strict=True)
+    model, *stages = (each.memory_analysis() for each in compiled)
+    program, temporary = compiled[0].as_text(), max(each.temp_size_in_bytes for each in (model, *stages))
+    # The sampler's tables are the one part of the state that the model's program does not take.
+    sampled = max(each.alias_size_in_bytes for each in stages)
+    arguments, in_place = model.argument_size_in_bytes + sampled, model.alias_size_in_bytes + sampled
+    results = sum(each.output_size_in_bytes - each.alias_size_in_bytes for each in (model, *stages))
     return CompiledStep(
         step=step,
         tokens=bucket.tokens,
@@ -77,8 +92,21 @@ def compile_here(deployment: Deployment, step: str) -> CompiledStep:
         argument_bytes=arguments,
         in_place_bytes=in_place,
         temporary_bytes=temporary,
-        total_bytes=arguments + temporary + outputs - in_place,
+        total_bytes=arguments + temporary + results,
         kernel_launches=hlo.kernel_launches(program),
+        model=counts[0],
+        sampler=sum(counts[1:], ThunkCounts()),
         collectives=hlo.collectives(program),
         copies=hlo.copies(program, ("weights", "args[0]")),
     )
+
+
+def compile_and_count(lowered: jax.stages.Lowered) -> tuple[Any, ThunkCounts]:
+    """XLA tells of its thunks only in a dump. One that the user has asked for gets a copy."""
+    with tempfile.TemporaryDirectory() as folder:
+        compiled = lowered.compile({"xla_dump_to": folder})
+        if asked := re.search(r"--xla_dump_to=(\S+)", os.environ.get("XLA_FLAGS", "")):
+            shutil.copytree(folder, asked[1], dirs_exist_ok=True)
+        # A program that has no graph is not listed again after the passes that make graphs.
+        listings = sorted(Path(folder).glob("*.thunk_sequence*.txt"), key=lambda path: len(path.name))
+        return compiled, count_thunks(listings[-1].read_text())

@@ -22,6 +22,8 @@ class GPU:
     multiprocessors: int
     shared_kibibytes: int
     """Shared memory in each multiprocessor, of which a block can have all but one."""
+    nvlinks: int = 0
+    """With none, XLA leaves even the smallest sum over devices to NCCL."""
     fp8: str = "fp8_e4m3fn"
 
     @property
@@ -34,12 +36,12 @@ class GPU:
 
 
 GPUS = {
-    "h100": GPU("NVIDIA H100 80GB HBM3", 79, 3350, (9, 0), 132, 228),
-    "h200": GPU("NVIDIA H200", 139, 4800, (9, 0), 132, 228),
-    "h20": GPU("NVIDIA H20", 95, 4000, (9, 0), 78, 228),
-    "a100": GPU("NVIDIA A100-SXM4-80GB", 79, 2039, (8, 0), 108, 164),
-    "a100-40gb": GPU("NVIDIA A100-SXM4-40GB", 39, 1555, (8, 0), 108, 164),
-    "b200": GPU("NVIDIA B200", 178, 7700, (10, 0), 148, 228),
+    "h100": GPU("NVIDIA H100 80GB HBM3", 79, 3350, (9, 0), 132, 228, nvlinks=18),
+    "h200": GPU("NVIDIA H200", 139, 4800, (9, 0), 132, 228, nvlinks=18),
+    "h20": GPU("NVIDIA H20", 95, 4000, (9, 0), 78, 228, nvlinks=18),
+    "a100": GPU("NVIDIA A100-SXM4-80GB", 79, 2039, (8, 0), 108, 164, nvlinks=12),
+    "a100-40gb": GPU("NVIDIA A100-SXM4-40GB", 39, 1555, (8, 0), 108, 164, nvlinks=12),
+    "b200": GPU("NVIDIA B200", 178, 7700, (10, 0), 148, 228, nvlinks=18),
     "l40s": GPU("NVIDIA L40S", 44, 864, (8, 9), 142, 100),
     "rtx4090": GPU("NVIDIA GeForce RTX 4090", 23, 1008, (8, 9), 128, 100),
     "mi300x": GPU("AMD Instinct MI300X", 191, 5300, None, 304, 64, fp8="fp8_e4m3fnuz"),
@@ -78,6 +80,8 @@ def _target(gpu: GPU, memory: int) -> str:
         dnn_version_info {{ major: 9 minor: 10 }}
         gpu_device_info {{
           cuda_compute_capability {{ major: {major} minor: {minor} feature_extension: {extension} }}
+          driver_version: "13.0.0"
+          runtime_version: "13.0.0"
           core_count: {gpu.multiprocessors}
           fpus_per_core: 128
           clock_rate_ghz: 1.98
@@ -95,5 +99,6 @@ def _target(gpu: GPU, memory: int) -> str:
           block_dim_limit_x: {2**31 - 1}
           block_dim_limit_y: {2**16 - 1}
           block_dim_limit_z: {2**16 - 1}
+          device_interconnect_info {{ active_links: {gpu.nvlinks} }}
         }}
     """

@@ -1,6 +1,7 @@
 """A plan, told in lines of text."""
 
 from collections.abc import Iterator
+from dataclasses import astuple
 
 from minimax_jax.planning.compiling import CompiledStep
 from minimax_jax.planning.plan import Plan
@@ -38,7 +39,12 @@ def describe_step(step: CompiledStep, plan: Plan) -> Iterator[str]:
     yield _row("Arguments", step.argument_bytes, f"{format_bytes(step.in_place_bytes)} updated in place")
     yield _row("Temporaries", step.temporary_bytes)
     yield _row("In all", step.total_bytes, f"{step.total_bytes / plan.total_bytes_per_device:.1%} of the plan")
-    yield f"  Pallas launches: {step.kernel_launches}. Collectives: {collectives}"
+    for name, (launches, nccl, graphs, waits) in {
+        "Model": astuple(step.model),
+        "Sampler": astuple(step.sampler),
+    }.items():
+        yield f"  {name:<12}{launches:,} launches, {nccl} NCCL call(s), {graphs} CUDA graph(s), {waits} host wait(s)"
+    yield f"  Among the model's launches: {step.kernel_launches} of Pallas kernels. Collectives: {collectives}"
     yield f"  Copies of a weight or a cache: {len(step.copies) or 'none'}"
 
 

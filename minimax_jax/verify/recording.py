@@ -108,23 +108,25 @@ class _Recorded(nnx.Module):
         router = None if block.mlp else block.block_sparse_moe.gate
         select = getattr(block.self_attn, "_select", None)
 
-        def route(h: Hidden, bias: Any) -> tuple[Array, Array]:
+        def route(h: Hidden, bias: Any, **numbering: Any) -> tuple[Array, Array]:
             assert router is not None
-            chosen, weights = router(h, bias)
-            values.update(inputs=h, experts=chosen, weights=weights)
+            chosen, weights = router(h, bias, **numbering)
+            values.update(inputs=h, experts=chosen + numbering["first"], weights=weights)
             if self.experts is None:
                 return chosen, weights
             # A bias counts only for choosing, so the router's own code still weighs the experts.
-            return router(h, 2 * jax.nn.one_hot(self.experts[batch.positions], block.config.num_experts).sum(1))
-
-        def choose_blocks(*arguments: Any) -> Array:
-            assert select is not None
-            values["blocks"] = own = select(*arguments)
-            return (
-                own
-                if self.blocks is None
-                else jnp.where(batch.wanted[:, None, None], self.blocks[batch.positions], own)
+            return router(
+                h, 2 * jax.nn.one_hot(self.experts[batch.positions], block.config.num_experts).sum(1), **numbering
             )
+
+        def choose_blocks(index_q: Array, cache: Any, page_table: Array, part: Batch) -> Array:
+            """In a mixed step this is called for the prompts, and then for the first tokens, to decode them."""
+            assert select is not None
+            own = select(index_q, cache, page_table, part)
+            mine, count = (part.positions >= 0)[:, None, None], len(own)
+            before = values.get("blocks", own)
+            values["blocks"] = before.at[:count].set(jnp.where(mine, own, before[:count]))
+            return own if self.blocks is None else jnp.where(mine, self.blocks[part.positions], own)
 
         if router:
             vars(block.block_sparse_moe)["gate"] = route

@@ -13,9 +13,7 @@ from minimax_jax.distributed import ALONE
 from minimax_jax.engine.detokenizer import ReplyText
 from minimax_jax.engine.sequence import Chunk, Sequence
 from minimax_jax.engine.sizing import Capacity
-from minimax_jax.engine.worker.buckets import make_buckets, smallest_bucket
-from minimax_jax.engine.worker.runner import Runner
-from minimax_jax.engine.worker.steps import Outputs
+from minimax_jax.engine.worker.runner import Outputs, Runner
 from minimax_jax.model.batch import Batch
 from minimax_jax.model.cache import LayerCaches, pages_for
 from minimax_jax.model.stack import MiniMax, forward, whole_logits
@@ -62,16 +60,14 @@ class Feeder:
         self, model: MiniMax, capacity: Capacity, tokens: Tokens, positions: Positions, replay: Choices | None = None
     ) -> None:
         # With two chunks at least, a state is carried; with the last pages in reverse, the table is followed.
-        self._chunk = min(capacity.max_num_batched_tokens, -(-len(tokens) // 2))
+        self.chunk = min(capacity.max_num_batched_tokens, -(-len(tokens) // 2))
         self.slot, pages = capacity.max_num_seqs - 1, list(range(capacity.pages))[::-1][: pages_for(len(tokens))]
         params, key = SamplingParams(temperature=0), np.zeros(2, np.uint32)
-        self._sequence = Sequence(tokens.tolist(), params, key, len(tokens), self._chunk, ReplyText(None, params))
+        self._sequence = Sequence(tokens.tolist(), params, key, len(tokens), self.chunk, ReplyText(None, params))
         self._sequence.pages, self._sequence.slot, self._sequence.prompt_logits = pages, self.slot, []
 
         self._positions, self._recorder = positions, Recorder(len(tokens), positions)
-        every = make_buckets(capacity.max_num_seqs, capacity.max_num_batched_tokens)
-        buckets = [smallest_bucket(every, 1, 1, decode=True), smallest_bucket(every, self._chunk, 1, decode=False)]
-        self._runner = Runner(self._recorder.attach(model, replay), capacity, ALONE, buckets)
+        self._runner = Runner(self._recorder.attach(model, replay), capacity, ALONE)
         self.described = self._runner.programs.state.caches
 
     @property
@@ -84,17 +80,19 @@ class Feeder:
 
     def run(self, *, decode: bool) -> Trace:
         """A decoding step's logits are those that its sampler gets, and a prompt's are `prompt_logprobs`'s."""
-        logits, hidden, count, width = [], [], len(self._sequence.tokens), 1 if decode else self._chunk
+        logits, hidden, count, width = [], [], len(self._sequence.tokens), 1 if decode else self.chunk
         for start in range(0, count, width):
             outputs = self.step(start, min(start + width, count), decode=decode)
             first, last = np.searchsorted(self._positions, [start, start + width])
             hidden.append(np.asarray(outputs.hidden)[self._positions[first:last] - start])
             if decode:
-                logits += [np.array(outputs.logits) for _ in range(first, last)]
+                logits += [np.array(outputs.logits)[:1] for _ in range(first, last)]
             else:
                 scored = self._runner.score(hidden[-1], np.zeros(last - first, np.int32))
                 logits += [np.asarray(block)[:rows] for block, _, rows in scored]
         return Trace(np.concatenate(logits), np.concatenate(hidden), *self._recorder.take())
 
     def step(self, start: int, end: int, *, decode: bool) -> Outputs:
-        return self._runner.run([Chunk(self._sequence, start, end, True, self.slot, self.slot)], decode=decode)
+        chunks = [Chunk(self._sequence, start, end, True, self.slot, self.slot)]
+        self._runner.forward(chunks, decode=decode)
+        return self._runner.sample(chunks, [self.slot])

@@ -43,15 +43,18 @@ def paged_decode(
     ends: PerRow,
     *,
     kernels: Kernels = "auto",
-) -> Float32[Array, "rows heads dim"]:
+    narrow: bool = False,
+) -> Float[Array, "rows heads dim"]:
     """Attend from each row's newest token to the first `ends[row]` positions of its pages. A row with none gets zeros.
 
-    Unused memory and values out of range are treated as in `paged_prefill`.
+    Unused memory and values out of range are treated as in `paged_prefill`. The result is float32, or with `narrow` is
+    rounded from that to the dtype of `q`.
     """
     _check(q, cache, page_table, ends=ends)
     if len(q) != len(page_table):
         raise ValueError(f"q must have one token for each of the table's {len(page_table)} rows, got {len(q)}")
-    return _decode(q, cache, page_table, ends, select_kernels("decode", kernels, q, cache, page_table))
+    choice = select_kernels("decode", kernels, q, cache, page_table)
+    return _decode(q, cache, page_table, ends, choice, narrow)
 
 
 @functools.partial(jax.jit, static_argnames="choice")
@@ -59,10 +62,11 @@ def _prefill(q: Array, cache: KVPages, packing: Packing, choice: Choice) -> Arra
     return implementation(choice).paged_prefill(q, cache, packing.within_bounds(len(q)))
 
 
-@functools.partial(jax.jit, static_argnames="choice")
-def _decode(q: Array, cache: KVPages, page_table: Array, ends: Array, choice: Choice) -> Array:
+@functools.partial(jax.jit, static_argnames=("choice", "narrow"))
+def _decode(q: Array, cache: KVPages, page_table: Array, ends: Array, choice: Choice, narrow: bool) -> Array:
     ends = jnp.clip(ends.astype(jnp.int32), 0, page_table.shape[1] * PAGE_SIZE)
-    return implementation(choice).paged_decode(q, cache, page_table.astype(jnp.int32), ends)
+    dtype = q.dtype if narrow else jnp.float32
+    return implementation(choice).paged_decode(q, cache, page_table.astype(jnp.int32), ends, dtype)
 
 
 def _check(q: Array, cache: KVPages, page_table: Array, **columns: Array) -> None:

@@ -6,6 +6,7 @@ values enter and leave by arithmetic conversion, and pages of plain bytes are re
 
 from typing import Any, NamedTuple
 
+import jax
 import jax.numpy as jnp
 from jax import lax
 from jax.typing import DTypeLike
@@ -15,6 +16,7 @@ from pallas_kernels.common.compat import UPCASTS_BFLOAT16, cpu_product_dtype, pi
 from pallas_kernels.dispatch import with_cpu_form
 
 PAGE_SIZE = 128
+LEAST_SCALE = 2.0**-100
 FP8_FORMATS = tuple(map(jnp.dtype, (jnp.float8_e4m3fn, jnp.float8_e4m3fnuz, jnp.float8_e5m2)))
 WIDE_FORMATS = tuple(map(jnp.dtype, (jnp.bfloat16, jnp.float16, jnp.float32)))
 
@@ -111,12 +113,19 @@ def write_pages(
     return KVPages(*map(write, cache, (k, v, k_scales, v_scales, index_k)))
 
 
+def copy_page(cache: KVPages, source: Int[Array, ""], target: Int[Array, ""]) -> KVPages:
+    def copy(stored: Array) -> Array:
+        return set_in_pages(stored, jnp.full(PAGE_SIZE, target), jnp.arange(PAGE_SIZE), stored[source].swapaxes(0, 1))
+
+    return jax.tree.map(copy, cache)
+
+
 def _fit_range(
     x: Float[Array, "*rows dim"], dtype: jnp.dtype
 ) -> tuple[Float32[Array, "*rows dim"], Float32[Array, "*rows"]]:
     """Scale each row to span the format's range. The clip matters: one step past it, a cast gives NaN on a CPU."""
     x, limit = jnp.asarray(x, jnp.float32), float(jnp.finfo(dtype).max)
-    scales = jnp.maximum(jnp.abs(x).max(-1) / limit, 2.0**-100)
+    scales = jnp.maximum(jnp.abs(x).max(-1) / limit, LEAST_SCALE)
     return jnp.clip(x / scales[..., None], -limit, limit), scales
 
 

@@ -2,6 +2,7 @@
 
 import dataclasses
 
+from pallas_kernels import dispatch
 from pallas_kernels.common.tuning import tunable
 
 HEAD_DIM = 128
@@ -18,6 +19,12 @@ class Tiles:
     merge_splits: int = tunable(32, among=(16, 32, 64), timed_by="paged decode")
     # Pages of 16 bits in a prefill block's shared memory.
     prefill_stages: int = tunable(3, among=(2, 3), timed_by="paged prefill")
+    # The fewest pages worth a prefill block, where a context is split among several.
+    prefill_pages: int = tunable(4, among=(2, 4, 8), timed_by="paged prefill")
+
+    def prefill_splits(self, blocks: int, pages: int) -> int:
+        """The parts into which contexts of up to `pages` are split, so that each multiprocessor has one block."""
+        return max(1, min(dispatch.multiprocessors() // blocks, pages // self.prefill_pages))
 
     def decode_blocks(self, itemsize: int) -> int:
         """Decode blocks that fit in a multiprocessor, for a cache with numbers of this many bytes."""

@@ -5,6 +5,7 @@ import functools
 import jax
 import jax.numpy as jnp
 from jax import lax
+from jax.typing import DTypeLike
 from jaxtyping import Array, Float, Float32, Int
 
 from pallas_kernels.attention import cpu
@@ -18,11 +19,15 @@ QUERY_TILE = 128
 PAGES_PER_STEP = 8
 
 
-@with_cpu_form(cpu.paged_decode)
 def paged_decode(
-    q: Float[Array, "rows heads dim"], cache: KVPages, page_table: Int[Array, "rows pages"], ends: PerRow
-) -> Float32[Array, "rows heads dim"]:
+    q: Queries, cache: KVPages, page_table: Int[Array, "rows pages"], ends: PerRow, dtype: DTypeLike = jnp.float32
+) -> Float[Array, "rows heads dim"]:
     """Attend from each row's newest token to the first `ends[row]` positions of its pages."""
+    return _decode(q, cache, page_table, ends).astype(dtype)
+
+
+@with_cpu_form(cpu.paged_decode)
+def _decode(q: Queries, cache: KVPages, page_table: Array, ends: PerRow) -> Float32[Array, "rows heads dim"]:
     return _attend(q[:, None], (ends - 1)[:, None], cache, page_table)[:, 0]
 
 

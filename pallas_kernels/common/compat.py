@@ -4,6 +4,8 @@ In JAX 0.10 it does the same to bfloat16. Nor does it choose its dtypes or its v
 """
 
 import functools
+import os
+import re
 from pathlib import Path
 from typing import Any
 
@@ -14,9 +16,13 @@ from jax.experimental.buffer_callback import buffer_callback
 from jax.typing import DTypeLike
 from jaxtyping import Array, Int
 
-from pallas_kernels.dispatch import is_host, with_cpu_form
+from pallas_kernels.dispatch import is_cuda, is_host, with_cpu_form
 
 UPCASTS_BFLOAT16 = jax.__version_info__ < (0, 11)
+
+_CAPTURED_OPTION = "xla_gpu_enable_command_buffer"
+_CAPTURED_BY_DEFAULT = ["FUSION", "CONDITIONAL", "CUBLAS", "CUBLASLT", "CUDNN", "CUSTOM_CALL", "DYNAMIC_SLICE_FUSION"]
+_CAPTURED_BY_DEFAULT += ["COLLECTIVES_KERNEL"] * (jax.__version_info__ >= (0, 12, 1))
 
 
 def cpu_product_dtype(dtype: DTypeLike) -> jnp.dtype:
@@ -26,18 +32,24 @@ def cpu_product_dtype(dtype: DTypeLike) -> jnp.dtype:
 
 def multiplies_bfloat16() -> bool:
     """With these instructions a bfloat16 product is twice as fast as a float32 one, and without them it is slower."""
-    return not UPCASTS_BFLOAT16 and _cpu_has("avx512_bf16")
+    return not UPCASTS_BFLOAT16 and "avx512_bf16" in cpu_features()
 
 
 def compiler_options(mesh: Any) -> dict[str, Any]:
-    """For `jax.jit`. XLA's loops use only half of an AVX-512 register unless they are told otherwise."""
-    return {"xla_cpu_prefer_vector_width": 512} if is_host(mesh) and _cpu_has("avx512f") else {}
+    """For `jax.jit`. XLA's loops use only half of an AVX-512 register unless they are told otherwise.
+
+    On NVIDIA's GPUs, a loop outside a CUDA graph asks the host at every turn whether to go on.
+    """
+    if is_cuda(mesh) and _CAPTURED_OPTION not in os.environ.get("XLA_FLAGS", ""):
+        return {_CAPTURED_OPTION: ",".join(["WHILE", *_CAPTURED_BY_DEFAULT])}
+    return {"xla_cpu_prefer_vector_width": 512} if is_host(mesh) and "avx512f" in cpu_features() else {}
 
 
 @functools.cache
-def _cpu_has(feature: str) -> bool:
+def cpu_features() -> frozenset[str]:
     listing = Path("/proc/cpuinfo")
-    return listing.exists() and feature in listing.read_text().split()
+    found = re.search(r"^(?:flags|Features)\s*:(.*)", listing.read_text() if listing.exists() else "", re.MULTILINE)
+    return frozenset(found[1].split() if found else ())
 
 
 def _pin_on_cpu(array: Array, counter: Int[Array, ""], always: bool = False) -> Array:

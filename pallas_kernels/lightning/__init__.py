@@ -1,6 +1,7 @@
 """Lightning attention: `state = exp(-slope) * state + outer(k, v); out = q @ state`, with states kept in a pool."""
 
-from pallas_kernels.lightning.ops import lightning_decode, lightning_prefill
+from pallas_kernels.lightning.ops import activate_and_decode, lightning_decode, lightning_prefill
 from pallas_kernels.lightning.selection import select_kernels
+from pallas_kernels.lightning.xla import activate
 
-__all__ = ["lightning_decode", "lightning_prefill", "select_kernels"]
+__all__ = ["activate", "activate_and_decode", "lightning_decode", "lightning_prefill", "select_kernels"]

@@ -4,12 +4,14 @@ import functools
 
 import jax
 import jax.numpy as jnp
+from jax.typing import DTypeLike
 from jaxtyping import Array, Float, Float32, Int32
 
 from pallas_kernels.dispatch import Choice, Kernels
 from pallas_kernels.lightning.gradient import prefill_vjp
 from pallas_kernels.lightning.segments import Sequences, within
 from pallas_kernels.lightning.selection import choose, implementation
+from pallas_kernels.lightning.xla import activate
 
 
 def lightning_prefill(
@@ -65,8 +67,30 @@ def lightning_decode(
     """
     _check(q, k, v, slopes, pool)
     _check_indices(len(q), initial_index=initial_index, final_index=final_index)
-    choice = choose("decode", kernels, q, len(q))
-    return _decode(q, k, v, slopes, pool, initial_index, final_index, choice)
+    return _decode(q, k, v, slopes, pool, initial_index, final_index, choose("decode", kernels, q, len(q)))
+
+
+def activate_and_decode(
+    projected: Float32[Array, "B features"],
+    slopes: Float32[Array, " all_heads"],
+    first_head: Int32[Array, ""],
+    pool: Float32[Array, "R H D D"],
+    initial_index: Int32[Array, " B"],
+    final_index: Int32[Array, " B"],
+    dtype: DTypeLike,
+    *,
+    kernels: Kernels = "auto",
+) -> tuple[Float32[Array, "B H D"], Float32[Array, "R H D D"], Float32[Array, "B terms"]]:
+    """`lightning_decode` of `activate(projected)`, for the H heads from `first_head` on, as one launch.
+
+    The third result has a few terms for each row, which sum to the squares of its outputs, for the norm that follows.
+    """
+    q, k, v = jax.eval_shape(lambda x: activate(x, pool.shape[1], pool.shape[2], dtype), projected)
+    _check(q, k, v, slopes[: pool.shape[1]], pool)
+    _check_indices(len(q), initial_index=initial_index, final_index=final_index)
+    first = jnp.clip(jnp.asarray(first_head, jnp.int32), 0, len(slopes) - pool.shape[1]).reshape(1)
+    arrays = projected, slopes, first, pool, initial_index, final_index
+    return _activate_and_decode(arrays, q.dtype, choose("decode", kernels, q, len(q)))
 
 
 @functools.partial(jax.jit, static_argnames="choice")
@@ -74,6 +98,11 @@ def _decode(
     q: Array, k: Array, v: Array, slopes: Array, pool: Array, initial_index: Array, final_index: Array, choice: Choice
 ) -> tuple[Array, Array]:
     return implementation(choice).decode(q, k, v, slopes, pool, initial_index, final_index)
+
+
+@functools.partial(jax.jit, static_argnums=(1, 2))
+def _activate_and_decode(arrays: tuple[Array, ...], dtype: jnp.dtype, choice: Choice) -> tuple[Array, Array, Array]:
+    return implementation(choice).activate_and_decode(*arrays, dtype)
 
 
 @functools.partial(jax.jit, static_argnames="choice")

@@ -57,5 +57,9 @@ def _sample(choice: Choice, phase: Phase, heads: int, dtype: str, tokens: int, r
     initial = np.where((lengths > 0) & (row % 3 != 2), row, -1)
     final = np.where(lengths > 0, np.where(row == 0, rows, row), -1)
     if phase == "decode":
-        return jax.jit(ops.decode)(q, k, v, slopes, pool, initial, final)
+        projected, later = normal(2, (tokens, 4 * heads * dim), "float32"), (np.tile(slopes, 2), np.ones(1, np.int32))
+        *fused, squares = jax.jit(ops.activate_and_decode, static_argnums=6)(
+            projected, *later, pool, initial, final, dtype
+        )
+        return *jax.jit(ops.decode)(q, k, v, slopes, pool, initial, final), *fused, squares.sum(1)
     return jax.jit(ops.prefill)(q, k, v, slopes, pool, Sequences(*map(jnp.asarray, (starts, lengths, initial, final))))

@@ -8,6 +8,7 @@ import functools
 import jax
 import jax.numpy as jnp
 from jax import lax
+from jax.typing import DTypeLike
 from jaxtyping import Array, Float32, Int32
 
 from pallas_kernels.dispatch import with_cpu_form
@@ -27,8 +28,21 @@ def decode(
     q, k, v = (x.astype(jnp.float32) for x in (q, k, v))
     # Near 1, exp(-slope) rounds the same way at every step and the error compounds. expm1 keeps those digits.
     shrink = jnp.expm1(-slopes)[:, None, None]
-
     return _decode(q, k, v, shrink, pool, initial_index, final_index)
+
+
+def activate(projected: Float32[Array, "T features"], heads: int, dim: int, dtype: DTypeLike) -> tuple[Tokens, ...]:
+    """q, k and v after SiLU, from features that begin with the q, k and v of each head in turn."""
+    qkv = jax.nn.silu(projected[:, : 3 * heads * dim]).astype(dtype)
+    return jnp.unstack(qkv.reshape(len(projected), heads, 3, dim), axis=2)
+
+
+def activate_and_decode(
+    projected: Array, slopes: Array, first_head: Array, pool: Pool, initial: Rows, final: Rows, dtype: DTypeLike
+) -> tuple[Float32[Array, "T H D"], Pool, Float32[Array, "T terms"]]:
+    q, k, v = activate(projected, pool.shape[1], pool.shape[2], dtype)
+    out, pool = decode(q, k, v, lax.dynamic_slice_in_dim(slopes, first_head[0], pool.shape[1]), pool, initial, final)
+    return out, pool, jnp.square(out).sum(-1)
 
 
 def _advance(state: Float32[Array, "*B H D D"], k: Array, v: Array, shrink: Array) -> Float32[Array, "*B H D D"]:

@@ -6,6 +6,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+from jax.typing import DTypeLike
 from jaxtyping import Array, Float, Float32, Int
 
 from pallas_kernels.dispatch import Choice, Kernels, check_kernels
@@ -18,14 +19,23 @@ _SILU = SwiGLU()
 
 
 def linear(
-    x: Float[Array, "tokens in"], weight: Weight, *, kernels: Kernels = "auto", fp8_activations: bool = False
-) -> Float32[Array, "tokens out"]:
-    """`x @ weight.T`, for a weight stored [out, in]. A weight that is not quantized is always an XLA dot."""
+    x: Float[Array, "tokens in"],
+    weight: Weight,
+    *,
+    kernels: Kernels = "auto",
+    fp8_activations: bool = False,
+    narrow: bool = False,
+) -> Float[Array, "tokens out"]:
+    """`x @ weight.T`, for a weight stored [out, in]. A weight that is not quantized is always an XLA dot.
+
+    The result is float32, or with `narrow` is rounded from that to the dtype of `x`.
+    """
     _check(x, [weight], 2, fp8_activations)
     if isinstance(weight, AdaptedWeight):
         base = linear(x, jax.lax.stop_gradient(weight.base), kernels=kernels, fp8_activations=fp8_activations)
-        return base + low_rank(x, weight)
-    return _run(_dense_choice(kernels, x, [weight], fp8_activations), "linear", (fp8_activations,), x, weight)
+        return (base + low_rank(x, weight)).astype(x.dtype if narrow else jnp.float32)
+    choice = _dense_choice(kernels, x, [weight], fp8_activations)
+    return _run(choice, "linear", (fp8_activations, narrow), x, weight)
 
 
 def mlp(
@@ -50,12 +60,14 @@ def routed_mlp(
     activation: SwiGLU = _SILU,
     *,
     total_experts: int | None = None,
+    dtype: DTypeLike | None = None,
     kernels: Kernels = "auto",
     fp8_activations: bool = False,
 ) -> Float32[Array, "tokens hidden"]:
     """Each token's chosen experts' outputs, summed by their routing weights. A choice outside the stack is skipped.
 
-    If the stack is one device's part of `total_experts`, saying so gives tiles of the right size.
+    If the stack is one device's part of `total_experts`, saying so gives tiles of the right size. With `dtype`, `x` is
+    first rounded to that.
     """
     _check(x, weights, 3, fp8_activations)
     if experts.ndim != 2 or len(experts) != len(x) or routing_weights.shape != experts.shape or 0 in experts.shape:
@@ -64,8 +76,10 @@ def routed_mlp(
             f"got {list(experts.shape)} and {list(routing_weights.shape)}"
         )
     routing = Routing(weights.gate.shape[0], total_experts or weights.gate.shape[0], experts.shape[1])
-    settings = activation, routing.total_experts, fp8_activations
-    choice = select_kernels(kernels, x, weights, fp8_activations, activation, routing)
+    settings = activation, routing.total_experts, fp8_activations, jnp.dtype(dtype or x.dtype)
+    choice = select_kernels(
+        kernels, jax.ShapeDtypeStruct(x.shape, settings[3]), weights, fp8_activations, activation, routing
+    )
     arrays = jax.tree.map(jnp.asarray, (x, experts.astype(jnp.int32), routing_weights, weights))
     return _run(choice, "routed_mlp", settings, *arrays)
 

@@ -12,7 +12,7 @@ class Routes(NamedTuple):
     experts: Int32[Array, " tiles"]
     """Each tile's expert. A tile whose expert is outside the stack has no work."""
     sources: Int32[Array, " rows"] | None
-    """The token in each row, with token 0 in the spare rows. None if every tile holds the tokens as they are."""
+    """The token in each row, with token 0 in the spare rows. None if there is nothing left to gather."""
     rows: Int32[Array, "tokens chosen"]
     """Each choice's row, or -1 if its expert is outside the stack."""
 
@@ -28,9 +28,7 @@ def route(choices: Int32[Array, "tokens chosen"], count: int, size: int) -> Rout
     keys = jnp.where(here, choices, count).ravel()
     ranks, totals = _rank(keys, count)
     needed = (totals + size - 1) // size
-    # The worst routing opens a tile for every expert with one choice each, and fills tiles with the rest.
-    opened = min(count, keys.size)
-    tiles = opened + (keys.size - opened) // size
+    tiles = most_tiles(keys.size, count, size)
     ends = _sum_before(needed) + needed
     first_rows = ((ends - needed) * size).at[keys].get(mode="clip")
     rows = jnp.where(here.ravel(), first_rows + ranks, -1)
@@ -40,6 +38,12 @@ def route(choices: Int32[Array, "tokens chosen"], count: int, size: int) -> Rout
         sources=sources.set(jnp.arange(keys.size, dtype=jnp.int32) // chosen, mode="drop", wrap_negative_indices=False),
         rows=rows.reshape(choices.shape),
     )
+
+
+def most_tiles(choices: int, count: int, size: int) -> int:
+    """The worst routing opens a tile for every expert with one choice each, and fills tiles with the rest."""
+    opened = min(count, choices)
+    return opened + (choices - opened) // size
 
 
 def _rank(keys: Int32[Array, " N"], count: int) -> tuple[Int32[Array, " N"], Int32[Array, " count"]]:

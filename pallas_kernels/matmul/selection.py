@@ -30,7 +30,7 @@ class Routing(NamedTuple):
 
 def select_kernels(
     kernels: Kernels,
-    x: jax.Array,
+    x: jax.Array | jax.ShapeDtypeStruct,
     weights: Sequence[Weight],
     fp8_activations: bool,
     activation: SwiGLU | None = None,
@@ -41,7 +41,7 @@ def select_kernels(
     op = f"the product of {'FP8' if fp8_activations else x.dtype} activations and {formats}"
     matrices = tuple((format_of(each), *each.shape[-2:], getattr(each, "block", ())) for each in weights)
     shapes = x.dtype.name, matrices, fp8_activations, activation and dataclasses.astuple(activation), routing
-    check = Check(op, _sample, shapes, step_size(len(x))[:1])
+    check = Check(op, _sample, shapes, step_size(x.shape[0])[:1])
     return dispatch.select(check, kernels, _obstacle(x.dtype, weights, fp8_activations))
 
 
@@ -88,15 +88,18 @@ def _sample(
         _random_weight(seed, count, *each[:3], tuple(each[3]), fp8_activations) for seed, each in enumerate(matrices)
     ]
     if activation is None:
-        return [jax.jit(ops.linear, static_argnums=2)(x, *weights, fp8_activations)]
+        return [
+            jax.jit(ops.linear, static_argnums=(2, 3))(x, *weights, fp8_activations, each) for each in (False, True)
+        ]
     if count is None:
         return [jax.jit(ops.mlp, static_argnums=(2, 3))(x, MLPWeights(*weights), SwiGLU(*activation), fp8_activations)]
     # Half of the tokens choose among this stack alone, so that even one token has work, and some tiles fill up.
     rng = np.random.default_rng(0)
     elsewhere = (np.arange(max(total, chosen)) >= count) & (np.arange(tokens)[:, None] % 2 == 0)
     experts = (rng.random(elsewhere.shape) + elsewhere).argsort()[:, :chosen].astype(np.int32)
-    arrays = x, experts, rng.random(experts.shape, np.float32), MLPWeights(*weights)
-    return [jax.jit(ops.routed_mlp, static_argnums=(4, 5, 6))(*arrays, SwiGLU(*activation), total, fp8_activations)]
+    arrays = x.astype(jnp.float32), experts, rng.random(experts.shape, np.float32), MLPWeights(*weights)
+    settings = SwiGLU(*activation), total, fp8_activations, dtype
+    return [jax.jit(ops.routed_mlp, static_argnums=(4, 5, 6, 7))(*arrays, *settings)]
 
 
 @functools.partial(jax.jit, static_argnums=range(1, 7))

@@ -38,8 +38,10 @@ class Tiles:
 
     least_tokens: int = 8
     small_tokens: int = 32  # up to here a product waits for memory, not for the tensor cores
+    unsplit_columns: int = 2048
     shared_bytes: int = 226 * 1024
     ranked_together: int = 256  # choices that are compared pair by pair
+    sorted_choices: int = 1024  # up to here one kernel routes and gathers
     gathered_rows: int = 16  # in one block of the gather
     gathered_bytes: int = 32 * 1024  # in its registers at once
 
@@ -50,8 +52,13 @@ class Tiles:
     def gathered_together(self, row_bytes: int) -> int:
         return next((rows for rows in (8, 4, 2) if rows * row_bytes <= self.gathered_bytes), 1)
 
-    def tiling(self, weight: Weight, matrices: int, tokens: int, tiles: int, busy: int, fp8: bool) -> Tiling:
-        """For one or two matrices like `weight`, and `tiles` tiles of which `busy` are expected to have an expert."""
+    def tiling(
+        self, weight: Weight, matrices: int, tokens: int, tiles: int, busy: int, fp8: bool, narrow: bool = False
+    ) -> Tiling:
+        """For one or two matrices like `weight`, and `tiles` tiles of which `busy` are expected to have an expert.
+
+        A result that is `narrow`ed to 16 bits in the kernel needs each item to sum all the columns.
+        """
         assert not isinstance(weight, AdaptedWeight), "adapted weights take the XLA path"
         features, columns = weight.shape[-2:]
         values = weight.values if isinstance(weight, QuantizedWeight) else weight
@@ -69,10 +76,15 @@ class Tiles:
         slabs = 2 if pairs and busy * items(2) >= dispatch.multiprocessors() else 1
         # Partial sums cost most in large tiles, and before an activation, which they push out of the kernel.
         splits = self._splits(busy * items(slabs), columns, depth, slack=1.2 if small and matrices == 1 else 1.5)
+        slabs, splits = (1, 1) if narrow else (slabs, splits)
 
         x_bytes = tokens * depth + 4 * max(tokens, 32) if fp8 else 2 * tokens * depth
         stage = CONSUMERS * matrices * slabs * SLAB * depth * weight_bytes + x_bytes
-        staged_output = 0 if matrices == 1 else CONSUMERS * tokens * SLAB * (1 if fp8 else 2) + fp8 * _REDUCTION_BYTES
+        staged_output = (
+            0
+            if matrices == 1 and not narrow
+            else CONSUMERS * tokens * SLAB * (1 if fp8 else 2) + fp8 * _REDUCTION_BYTES
+        )
         stages = min(self.most_stages, int((self.shared_bytes - staged_output) // stage))
         blocks = min(dispatch.multiprocessors(), tiles * items(slabs) * splits)
         return Tiling(tokens, slabs, depth, splits, stages, 1 if small else min(self.band, tiles), blocks)

@@ -1,7 +1,7 @@
 """Routed experts in plain XLA: sort the tokens' choices by expert, then run one tile of one expert at a time.
 
 The cost follows the choices, not the number of experts, and no token is dropped however uneven the routing.
-`lax.ragged_dot` is no substitute, since it multiplies every row by every expert and masks the result.
+`lax.ragged_dot` takes the place of that loop only where XLA has a real grouped product for it.
 """
 
 import functools
@@ -11,14 +11,14 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 from jax import lax
+from jax.typing import DTypeLike
 from jaxtyping import Array, Float, Float32, Int
 
 from pallas_kernels.common.compat import pin_to_loop
 from pallas_kernels.common.runs import Carry, Run, fold_runs, sort_items
-from pallas_kernels.dispatch import with_cpu_form
+from pallas_kernels.dispatch import has_grouped_product, with_cpu_form
 from pallas_kernels.matmul import cpu
-from pallas_kernels.matmul.dense import MLPWeights, SwiGLU, mlp, reads_in_place
-from pallas_kernels.matmul.dense import matmul as linear
+from pallas_kernels.matmul.dense import MLPWeights, SwiGLU, matmul, mlp, reads_in_place
 from pallas_kernels.matmul.quantized import AdaptedWeight, QuantizedWeight, Weight
 
 __all__ = ["linear", "mlp", "routed_mlp"]
@@ -37,6 +37,10 @@ class _Tile(NamedTuple):
     weights: MLPWeights
 
 
+def linear(x: Array, weight: Weight, fp8_activations: bool, narrow: bool = False) -> Float[Array, "tokens out"]:
+    return matmul(x, weight, fp8_activations).astype(x.dtype if narrow else jnp.float32)
+
+
 def routed_mlp(
     x: Array,
     experts: Array,
@@ -45,10 +49,34 @@ def routed_mlp(
     activation: SwiGLU,
     total: int,
     fp8_activations: bool,
+    dtype: DTypeLike | None = None,
 ) -> Float32[Array, "tokens hidden"]:
+    x = x.astype(dtype or x.dtype)
+    if has_grouped_product() and all(isinstance(weight, jax.Array) for weight in weights):
+        return _ragged_mlp(x, experts, routing_weights, weights, activation)
     # Room for the tokens of an average one of the `total` experts twice over, so that most weights are read once.
     size = min(len(x), next((size for size in (4, 8, 16, 32, 64) if size * total >= 2 * experts.size), 128))
     return tiled_mlp(x, experts, routing_weights, weights, size, activation, fp8_activations)
+
+
+def _ragged_mlp(x: Array, experts: Array, routing_weights: Array, weights: MLPWeights, activation: SwiGLU) -> Array:
+    """For plain weights. It has no loop, which AMD's graphs cannot hold."""
+    count = weights.gate.shape[0]
+    here = (experts >= 0) & (experts < count)
+    keys = jnp.where(here, experts, count).ravel()
+    order, sizes = jnp.argsort(keys), jnp.bincount(keys, length=count)
+    live = here.ravel()[order, None]  # Rows past the last group may hold anything.
+
+    def product(rows: Array, stack: Any) -> Array:
+        precision = lax.Precision.HIGHEST if rows.dtype == jnp.float32 else None
+        products = lax.ragged_dot(jnp.where(live, rows, 0), stack.mT, sizes, precision, jnp.float32)
+        return jnp.where(live, products, 0)
+
+    rows = x[order // experts.shape[1]]
+    outputs = product(activation(product(rows, weights.gate), product(rows, weights.up)).astype(x.dtype), weights.down)
+    return (jnp.where(here, routing_weights, 0)[..., None] * outputs[jnp.argsort(order)].reshape(*here.shape, -1)).sum(
+        1
+    )
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(4, 5, 6))

@@ -8,7 +8,7 @@ import functools
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Float, Float32, Int
+from jaxtyping import Array, Float, Int
 
 from pallas_kernels.attention.packing import Packing, PerRow
 from pallas_kernels.attention.pages import PAGE_SIZE, WIDE_FORMATS, KVPages, check_pages
@@ -63,10 +63,11 @@ def sparse_attention(
     *,
     block_size: int = 128,
     kernels: Kernels = "auto",
-) -> Float32[Array, "tokens heads dim"]:
+    narrow: bool = False,
+) -> Float[Array, "tokens heads dim"]:
     """Attend causally from each token to its KV group's `blocks`, which must be distinct. Negative entries are skipped.
 
-    Tokens in gaps, and tokens with nothing to see, get zeros.
+    Tokens in gaps, and tokens with nothing to see, get zeros. `narrow` is as in `paged_decode`.
     """
     packing = Packing(page_table, starts, lengths, context)
     _check("q", q, cache, packing, block_size)
@@ -77,7 +78,7 @@ def sparse_attention(
     if not shaped or not jnp.issubdtype(blocks.dtype, jnp.integer):
         raise ValueError(f"blocks must be integers [{len(q)}, {kv_heads}, chosen], got {blocks.dtype} {blocks.shape}")
     choice = choose_attention(kernels, q, cache, blocks, page_table, block_size)
-    return _attend(q, cache._replace(index_keys=None), blocks, packing, block_size, choice)
+    return _attend(q, cache._replace(index_keys=None), blocks, packing, block_size, choice, narrow)
 
 
 @functools.partial(jax.jit, static_argnames=("rule", "choice"))
@@ -85,10 +86,19 @@ def _select(index_q: Array, index_keys: Array, packing: Packing, rule: xla.Rule,
     return implementation(choice).select_blocks(index_q, index_keys, packing.within_bounds(len(index_q)), rule)
 
 
-@functools.partial(jax.jit, static_argnames=("block_size", "choice"))
-def _attend(q: Array, cache: KVPages, blocks: Array, packing: Packing, block_size: int, choice: Choice) -> Array:
+@functools.partial(jax.jit, static_argnames=("block_size", "choice", "narrow"))
+def _attend(
+    q: Array, cache: KVPages, blocks: Array, packing: Packing, block_size: int, choice: Choice, narrow: bool
+) -> Array:
     attend = implementation(choice).sparse_attention
-    return attend(q, cache, blocks.astype(jnp.int32), packing.within_bounds(len(q)), block_size)
+    return attend(
+        q,
+        cache,
+        blocks.astype(jnp.int32),
+        packing.within_bounds(len(q)),
+        block_size,
+        q.dtype if narrow else jnp.float32,
+    )
 
 
 def _check(name: str, q: Array, cache: KVPages, packing: Packing, block_size: int) -> None:

@@ -4,6 +4,7 @@ from typing import NamedTuple
 
 import jax.numpy as jnp
 from jax import lax
+from jax.typing import DTypeLike
 from jaxtyping import Array, Float, Float32, Int, Shaped
 
 from pallas_kernels.attention.packing import Packing, locate_tokens, map_query_tiles
@@ -81,12 +82,12 @@ def _select(
 
 
 def sparse_attention(
-    q: Queries, cache: KVPages, blocks: Blocks, packing: Packing, block_size: int
-) -> Float32[Array, "tokens heads dim"]:
+    q: Queries, cache: KVPages, blocks: Blocks, packing: Packing, block_size: int, dtype: DTypeLike = "float32"
+) -> Queries:
     rows, positions = locate_tokens(len(q), *packing.spans)
     blocks = jnp.where(blocks <= positions[:, None, None] // block_size, blocks, -1)
     arguments = q, cache, blocks, packing.page_table, rows, positions, block_size
-    return _prefill(*arguments) if len(q) > len(packing.starts) else _attend_by_token(*arguments)
+    return (_prefill if len(q) > len(packing.starts) else _attend_by_token)(*arguments).astype(dtype)
 
 
 def _attend_by_token(

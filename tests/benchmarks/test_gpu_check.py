@@ -41,7 +41,7 @@ def test_the_work_is_in_order_of_worth_and_covers_the_shards(tasks):
     assert list(dict.fromkeys(name.split()[0] for name in names)) == ["check", "model", "step", "limits", "op"]
     assert {f"{stage} {case.name}" for stage in ("check", "op") for case in cases("matmul", "shards")} < set(names)
     assert {name.partition(": ")[2] for name in names if name.startswith("step M2")} == {
-        *("batch 1", "batch 16", "batch 64", "prefill of 2,048")
+        *("batch 4", "batch 32", "batch 64", "prefill of 2,048")
     }
     checked = {kernels for task in tasks if not task.timed for kernels in task.kernels}
     assert {kernels for task in tasks if task.timed for kernels in task.kernels} <= checked
@@ -51,7 +51,7 @@ def test_kernels_that_failed_a_check_are_timed_nowhere_and_the_others_are(tasks)
     results = {next(task.name for task in tasks if "NVFP4" in task.name): {"failed": "differs"}}
     skipped = {task.name for task in tasks if failed_check(task, tasks, results)}
     assert skipped == {task.name for task in tasks if task.timed and "NVFP4" in task.name}
-    assert "step M3.1, NVFP4: batch 1" in skipped
+    assert "step M3.1, NVFP4: batch 4" in skipped
 
 
 @pytest.mark.parametrize(("factor", "verdict"), [(1.001, "ok"), (1.01, "FAILED"), (math.nan, "FAILED")])
@@ -140,7 +140,7 @@ def compile_step(name, place):
         family = configs.FAMILIES[name]
         model = steps.describe(configs.one_share(family, family.layers + family.layers[-1:]), "pallas")
         with jax.sharding.use_abstract_mesh(model.mesh.abstract_mesh):
-            return steps.compile_step(model, steps.sizes(interpret=False)[place])[1][0].as_text().count("mosaic_gpu")
+            return steps.compile_step(model, steps.sizes(interpret=False)[place])[1].as_text().count("mosaic_gpu")
 
 
 @pytest.mark.h100

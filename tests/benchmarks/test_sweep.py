@@ -8,7 +8,6 @@ from pathlib import Path
 import pytest
 
 from benchmarks.gpu_check import sweep
-from benchmarks.gpu_check.cases import OPS
 from tests.interpreter import needs_pallas
 from tests.support import run_python
 
@@ -31,7 +30,7 @@ def test_only_a_clear_gain_that_is_right_and_whole_is_kept():
     assert chosen() == [({"min_segment": 512}, 0.1)]
 
 
-@pytest.mark.parametrize("op", OPS)
+@pytest.mark.parametrize("op", sweep.OPS)
 def test_every_size_can_be_timed_and_patched(op, tmp_path):
     table, tried = sweep.table(op), list(sweep.trials(op, "shards"))
     assert all(trial.tasks for trial in tried)

@@ -28,9 +28,10 @@ def coordinator():
 def start():
     started = []
 
-    def start(*arguments):
+    def start(*arguments, **environment):
         command, pipe = [sys.executable, "-m", "tests.distributed.worker", *map(str, arguments)], subprocess.PIPE
-        variables = os.environ | {"JAX_NUM_CPU_DEVICES": "2"}
+        variables = {name: value for name, value in (os.environ | environment).items() if value}
+        variables["JAX_NUM_CPU_DEVICES"] = "2"
         started.append(subprocess.Popen(command, env=variables, stdin=pipe, stdout=pipe, stderr=pipe, errors="replace"))
         return started[-1]
 
@@ -56,24 +57,45 @@ def finish(process):
 
 @pytest.mark.slow
 @pytest.mark.parametrize(("name", "orbax"), [("m2-fp8", True), *exhaustive(("hybrid", False), ("m3", False))])
-def test_two_processes_generate_what_one_device_does(checkpoint, start, coordinator, tmp_path, name, orbax):
+def test_two_processes_generate_what_one_device_does_and_compile_it_once(
+    checkpoint, start, coordinator, tmp_path, name, orbax
+):
     folder = convert_checkpoint(checkpoint(name), tmp_path / "orbax") if orbax else checkpoint(name)
     place = {"coordinator": coordinator, "num_processes": 2}
-    processes = [start("script", folder, json.dumps(place | {"process_id": each})) for each in range(2)]
+
+    def both(*names):
+        """With the default cache, in folders that the processes do not share."""
+        unset = dict.fromkeys(["JAX_COMPILATION_CACHE_DIR", "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS"])
+        return [
+            start(
+                "script", folder, json.dumps(place | {"process_id": each}), XDG_CACHE_HOME=str(tmp_path / name), **unset
+            )
+            for each, name in enumerate(names)
+        ]
+
+    def outputs(processes):
+        results = [finish(process) for process in processes]
+        assert [code for code, _, _ in results] == [0, 0], results
+        return [json.loads(out.splitlines()[-1]) for _, out, _ in results]
+
+    processes = both("first", "second")
     alone = small_llm(folder)
     expected, whole = (
         use(alone),
         sum(weight.nbytes for weight in jax.tree.leaves(alone._engine.runner.programs.weights)),
     )
 
-    results = [finish(process) for process in processes]
-    assert [code for code, _, _ in results] == [0, 0], results
-    leader, follower = (json.loads(out.splitlines()[-1]) for _, out, _ in results)
+    leader, follower = outputs(processes)
     assert leader["tokens"] == expected["tokens"]
     np.testing.assert_allclose(leader["logits"], expected["logits"], atol=1e-4)
     assert "Call follow() here" in follower["refusal"]
     # Half, and the small weights that every device has.
     assert leader["bytes"] == follower["bytes"] < 0.6 * whole
+
+    again = outputs(both("first", "new"))
+    assert again[0]["tokens"] == expected["tokens"]
+    assert [(each["compiled"], each["hits"] > 5) for each in again] == [(0, True)] * 2
+    assert follower["compiled"] > 5
 
 
 def test_the_command_prints_the_reply_in_process_0_alone(generate, checkpoint):

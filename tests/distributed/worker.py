@@ -1,9 +1,11 @@
 """One of a test's processes. Its arguments are `command ARGUMENTS...` or `script MODEL OPTIONS_AS_JSON`."""
 
+import collections
 import functools
 import json
 import sys
 
+import jax
 import numpy as np
 from jax._src.lib import _jax
 
@@ -20,6 +22,8 @@ def use(llm):
 
 
 def script(model, options):
+    events = collections.Counter()
+    jax.monitoring.register_event_listener(lambda event, **_: events.update([event.rpartition("/")[2]]))
     llm = small_llm(model, tensor_parallel_size=None, **json.loads(options))
     held = [shard.data for weight in llm._engine.runner.programs.weights for shard in weight.addressable_shards]
     found = {"bytes": sum(np.asarray(part).nbytes for part in held)}
@@ -28,7 +32,12 @@ def script(model, options):
     except InputError as refusal:
         found["refusal"] = str(refusal)
         llm.follow()
-    print(json.dumps(found))
+    print(
+        json.dumps(
+            found
+            | {"compiled": events["compile_requests_use_cache"] - events["cache_hits"], "hits": events["cache_hits"]}
+        )
+    )
 
 
 if __name__ == "__main__":

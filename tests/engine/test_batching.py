@@ -6,7 +6,6 @@ import numpy as np
 import pytest
 
 from minimax_jax import SamplingParams
-from minimax_jax.engine.worker.packing import pack
 from minimax_jax.model.cache import bytes_per_device
 from tests import numpy_model
 from tests.support import compilations, greedy, random_prompts, small_llm, solo, token_ids
@@ -69,7 +68,7 @@ def test_ctrl_c_in_a_step_harms_no_other_request(llm, monkeypatch, moment):
     text = next(stream)
 
     runner = llm._engine.runner
-    owner, name = (runner.programs, "step") if moment == "before the state returns" else (runner, "run")
+    owner, name = (runner.programs if moment == "before the state returns" else runner), "forward"
     real = getattr(owner, name)
 
     def interrupted(*args, decode):
@@ -87,9 +86,11 @@ def test_ctrl_c_in_a_step_harms_no_other_request(llm, monkeypatch, moment):
 
 def test_a_decode_step_is_launched_before_the_last_is_read(llm, monkeypatch):
     runner, unread = llm._engine.runner, []
-    real = runner.run
+    real = runner.forward
     monkeypatch.setattr(
-        runner, "run", lambda chunks, decode: unread.append(chunks[0].sequence.unread) or real(chunks, decode=decode)
+        runner,
+        "forward",
+        lambda chunks, decode: unread.append(chunks[0].sequence.unread) or real(chunks, decode=decode),
     )
     (result,) = llm.generate("Hello", greedy(5))
     assert unread == [0, 0, 1, 1, 1]
@@ -128,10 +129,12 @@ def test_a_warm_engine_compiles_nothing(checkpoint):
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16", "fp8"])
 def test_a_step_copies_no_cache_and_embeds_no_weights(checkpoint, dtype):
     runner = small_llm(checkpoint("hybrid"), kv_cache_dtype=dtype, max_model_len=16384, max_num_seqs=64)._engine.runner
-    weights, bucket = runner.programs.weights, runner.buckets[0]
-    state, inputs = runner.state, pack([], bucket, runner.table_width)
-    lowered = runner.programs.forward.lower(weights, state.caches, state.latest, inputs, decode=True)
-    memory, sampler = (each.memory_analysis() for each in runner.programs.compile_step(inputs, decode=True))
-    assert memory.alias_size_in_bytes + sampler.alias_size_in_bytes == bytes_per_device(state)
-    assert memory.temp_size_in_bytes + sampler.temp_size_in_bytes < runner.state.caches[0].nbytes
-    assert len(lowered.as_text()) < bytes_per_device(weights) / 2
+    programs, state, bucket = runner.programs, runner.state, runner.buckets[0]
+    lowered = [programs.lower_forward(bucket), programs.lower_sampler(bucket.rows)[3]]
+    model, sampler, fork = (
+        each.compile().memory_analysis()
+        for each in (*lowered, programs.fork.lower(state.caches, np.zeros(4, np.int32)))
+    )
+    assert model.alias_size_in_bytes + sampler.alias_size_in_bytes == bytes_per_device(state)
+    assert sum(each.temp_size_in_bytes for each in (model, sampler, fork)) < state.caches[0].nbytes
+    assert len(lowered[0].as_text()) < bytes_per_device(programs.weights) / 2

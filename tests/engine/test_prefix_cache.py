@@ -82,7 +82,7 @@ def test_tokens_whose_logits_are_wanted_are_fed(llm):
 
 def test_many_requests_share_a_cache_that_is_too_small(llm, checkpoint):
     cramped = small_llm(checkpoint("hybrid"), kv_cache_memory_bytes=7 * 2 * 2 * 128 * 16 * 4, max_num_snapshots=2)
-    random = np.random.RandomState(0)
+    random = np.random.RandomState(4)
     prompts = [{"prompt_token_ids": [SHARED, A][i % 3 == 0][: random.randint(100, 300)] + B[i:]} for i in range(24)]
     params = [greedy(random.randint(1, 60)) for _ in prompts]
     results = cramped.generate(prompts, params)

@@ -4,6 +4,8 @@ import pytest
 import scipy.stats
 
 from minimax_jax import InputError, sample
+from minimax_jax.engine import sampler
+from tests.pallas_kernels.forms import gpu_forms
 
 KEY = jax.random.key(0)
 LOGITS = np.random.RandomState(0).randn(12).astype(np.float32) * 1.5
@@ -44,6 +46,18 @@ def test_draws_follow_the_filtered_distribution(options):
 
 WIDE = np.random.RandomState(1).randn(700).astype(np.float32)
 FILTERS = [(0, 1.0), (40, 0.95), (64, 1.0), (65, 1.0), (200, 0.3), (0, 0.1), (0, 0.9)]
+
+
+def test_the_gpus_form_keeps_the_tokens_that_sorting_does_and_finds_the_same_best():
+    logits = np.tile(np.concatenate([WIDE, WIDE[:99] + 1e-3]), (len(FILTERS), 1))
+    top_k, top_p = np.array(FILTERS).T
+    with gpu_forms():
+        kept = jax.jit(sampler.truncate)(logits, sampler.Options.spread(len(logits), 1.0, top_p, top_k, 0.0))
+        values, tokens = jax.jit(sampler.best_tokens, static_argnums=1)(logits[:1], 3)
+    expected = [by_sorting(top_k=k, top_p=p, logits=logits[0]) > 0 for k, p in FILTERS]
+    np.testing.assert_array_equal(np.isfinite(kept), expected)
+    assert tokens[0].tolist() == np.argsort(-logits[0])[:3].tolist()
+    np.testing.assert_array_equal(values[0], logits[0, tokens[0]])
 
 
 @pytest.mark.parametrize(("top_k", "top_p"), FILTERS)

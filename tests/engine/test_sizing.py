@@ -1,3 +1,4 @@
+import dataclasses
 from types import SimpleNamespace
 
 import pytest
@@ -38,7 +39,7 @@ def test_default_snapshots_give_way_with_a_warning_and_those_asked_for_do_not(ch
         prepare(checkpoint("hybrid"), LoadOptions(tensor_parallel_size=1)).describe(),
         Limits(max_model_len=128),
     )
-    needs = footprint(model, asked)
+    needs = footprint(model, dataclasses.replace(asked, max_model_len=None))
     assert fit(model, asked, needs.fixed + needs.page).snapshots == 32
     tight = fit(model, asked, needs.fixed)
     assert (tight.snapshots, tight.prefix_caching) == (0, False)

@@ -3,6 +3,7 @@
 import jax
 import pytest
 
+from minimax_jax import LLM
 from minimax_jax.engine.worker import runner
 from tests.support import greedy, run_python, small_llm
 
@@ -45,14 +46,15 @@ def compiled():
 
 def test_where_xla_autotunes_the_steps_are_compiled_before_the_cache_is_made(checkpoint, monkeypatch, compiled):
     reserve = runner.reserve
-    monkeypatch.setattr(runner, "is_host", lambda mesh: False)
+    monkeypatch.setattr(LLM, "_compiles_ahead", lambda _: True)
     jax.clear_caches()
     monkeypatch.setattr(runner, "reserve", lambda described: compiled.append("cache") or reserve(described))
     llm = small_llm(checkpoint("head128"), tensor_parallel_size=2, max_num_seqs=1, max_num_batched_tokens=32)
+    steps = ["jit(forward_step)", "jit(forward_step)", "jit(rate)", "jit(sample)", "jit(score)", "jit(truncate)"]
     llm.generate("Hello", greedy(2, prompt_logprobs=1))
     llm.warm_up()
-    events = [name for name in compiled if name in ("jit(forward_step)", "jit(sample_step)", "jit(score)", "cache")]
-    assert events == ["jit(forward_step)", "jit(sample_step)", "jit(forward_step)", "jit(score)", "cache"]
+    events = [name for name in compiled if name in (*steps, "cache")]
+    assert (sorted(events[:-1]), events[-1]) == (steps, "cache")
 
 
 def test_a_cache_that_is_replaced_is_freed_first(checkpoint, monkeypatch):

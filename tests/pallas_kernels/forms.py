@@ -1,4 +1,4 @@
-"""The XLA versions have one form for a CPU and one for a GPU. Both run here."""
+"""Each op has a kernel and an XLA version, which has one form for a CPU and one for a GPU. All run here."""
 
 import contextlib
 
@@ -6,6 +6,15 @@ import jax
 import pytest
 
 from pallas_kernels import dispatch
+from tests.interpreter import needs_pallas, race_free
+
+both_versions = pytest.mark.parametrize(
+    "kernels", ["xla", pytest.param("pallas", marks=[pytest.mark.interpreted, needs_pallas])]
+)
+
+
+def running(kernels):
+    return race_free() if kernels == "pallas" else contextlib.nullcontext()
 
 
 @contextlib.contextmanager

@@ -60,7 +60,8 @@ def test_every_size_compiles_with_wgmma_and_no_spill(op, record_property):
         # A kernel is listed under the first case that needs it.
         if case.flops and len(kernels) == result["launches"]:
             assert any(kernel.wgmma for kernel in kernels), (case.name, kernels)
-    assert any(kernel["wgmma"] for result in found.values() for kernel in result["kernels"])
+    built = [kernel for result in found.values() for kernel in result["kernels"]]
+    assert any(kernel["wgmma"] for kernel in built) or (built and op in ("rope", "router"))
 
 
 def assert_registers_can_be_traded(kernel):

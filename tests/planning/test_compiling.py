@@ -55,7 +55,20 @@ def test_a_decode_step_is_as_planned(config, count, quantize, collectives, recor
 def test_an_rtx_4090_takes_the_xla_path(command, tmp_path):
     config = tiny.make_config("head128", hidden_size=512, intermediate_size=256, max_position_embeddings=8192)
     (path := tmp_path / "config.json").write_text(json.dumps(config))
-    code, out, _ = command("plan", path, "--gpu", "rtx4090", "--compile", "--json", "--kv-cache-dtype", "fp8")
+    code, out, _ = command(
+        "plan",
+        path,
+        "--gpu",
+        "rtx4090",
+        "--compile",
+        "--json",
+        "--kv-cache-dtype",
+        "fp8",
+        "--max-num-seqs",
+        8,
+        "--max-num-batched-tokens",
+        128,
+    )
     assert code == 0
     found = json.loads(out)
     assert [step["step"] for step in found["compiled"]] == ["prefill", "decode"]
@@ -71,11 +84,9 @@ def test_the_steps_lower_for_rocm_with_an_e4m3fnuz_cache(name, monkeypatch):
     deployment = deploy(tiny.MODELS[name], 1, "mi300x", kv_cache_dtype="fp8", max_model_len=256)
     programs = Programs(deployment.describe(make_mesh(deployment.config, 1)), deployment.capacity)
     for bucket in (Bucket(32, 2, decode=False), Bucket(2, 2, decode=True)):
-        state, inputs = programs.state, pack([], bucket, 2)
-        traced = programs.forward.trace(programs.weights, state.caches, state.latest, inputs, decode=bucket.decode)
-        logits = jax.ShapeDtypeStruct((bucket.rows, deployment.config.vocab_size), "float32")
-        sampler = programs.sample.trace(*programs._for_sampler(state, logits, inputs))
-        text = "".join(each.lower(lowering_platforms=("rocm",)).as_text() for each in (traced, sampler))
+        inputs = programs.state.caches, programs.state.page_table, programs.state.latest, *pack([], bucket, {})
+        traced = programs.forward.trace(programs.weights, *inputs, decode=bucket.decode)
+        text = traced.lower(lowering_platforms=("rocm",)).as_text()
         assert "f8E4M3FNUZ" in text
         assert not re.search("mosaic|callback", text)
     jax.clear_caches()

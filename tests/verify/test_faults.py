@@ -8,7 +8,7 @@ from jax import lax
 from benchmarks.precision import faults
 from minimax_jax.engine.worker import steps
 from minimax_jax.model import stack
-from minimax_jax.model.layers import lightning, moe, norm, softmax
+from minimax_jax.model.layers import lightning, moe, softmax
 from minimax_jax.model.sharding import device_count, shard_index
 from minimax_jax.verify.checks import round_trip
 from tests import tiny
@@ -101,7 +101,7 @@ def test_a_decoding_step_that_misses_its_own_token(m2):
 
 @pytest.mark.slow
 def test_a_norm_taken_on_each_device_alone(m2):
-    with faults.planted(norm, {"sum_over_devices": lambda _, x: device_count() * x}):
+    with faults.planted(softmax, {"sum_over_devices": lambda _, x: device_count() * x}):
         report = verify(m2, tensor_parallel_size=2)
     assert "sharding" in report.failures, findings(report)
     assert row(report, "sharding").figures["first"] == 0
@@ -136,8 +136,8 @@ def test_a_kernel_that_is_slightly_wrong(checkpoint):
 
 def test_the_step_that_ships_is_the_one_that_is_judged(m2):
     def step(original, *arguments, **options):
-        caches, logits, hidden = original(*arguments, **options)
-        return caches, faults.to_bfloat16(logits), hidden
+        *state, forwarded = original(*arguments, **options)
+        return *state, forwarded._replace(logits=faults.to_bfloat16(forwarded.logits))
 
     with faults.planted(steps, {"forward_step": step}):
         report = verify(m2)

@@ -10,7 +10,7 @@ from typing import Literal
 
 from benchmarks.gpu_check.case import Case
 
-OPS = ("lightning", "attention", "sparse", "matmul")
+OPS = ("lightning", "attention", "sparse", "matmul", "rope", "router")
 Sizes = Literal["tiny", "released", "shards"]
 
 

@@ -24,7 +24,7 @@ _M1, _M2, _M3 = (64, 8), (48, 8), (64, 4)
 def tiny() -> list[Case]:
     return [
         _prefill(1, 100, (1, 1), context=100),
-        _prefill(1, 40, (1, 1), _E4M3, jnp.float16),
+        _prefill(1, 40, (1, 1), _E4M3, jnp.float16, context=900),
         _decode(1, 300, (3, 1), jnp.float16, jnp.float16),
         _decode(1, 300, (2, 1), _E5M2),
     ]
@@ -47,6 +47,7 @@ def released() -> list[Case]:
 def shards() -> list[Case]:
     return [
         _prefill(1, 8192, (6, 1)),
+        _prefill(1, 128, (6, 1), context=100000),
         _prefill(1, 2048, (8, 1), _E5M2, jnp.float16),
         _decode(32, 32768, (6, 1)),
         _decode(1, 131072, (8, 1), _E5M2, jnp.float16),

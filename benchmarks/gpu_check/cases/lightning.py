@@ -1,5 +1,6 @@
 """Lightning attention, which Text-01 and M1 have with 64 heads 128 wide."""
 
+import dataclasses
 import functools
 from collections.abc import Callable
 from typing import Any
@@ -9,7 +10,7 @@ import jax.numpy as jnp
 from jax.typing import DTypeLike
 
 from benchmarks.gpu_check.case import Case
-from pallas_kernels.lightning import lightning_decode, lightning_prefill
+from pallas_kernels.lightning import activate_and_decode, lightning_decode, lightning_prefill
 
 _DIM = 128
 _STATE_BYTES = 4 * _DIM * _DIM
@@ -18,7 +19,12 @@ _TOKEN_FLOPS = 2 * 2 * _DIM * _DIM  # outer(k, v) into the state, and q @ state
 
 
 def tiny() -> list[Case]:
-    return [_prefill(1, 300, 1), _prefill(2, 40, 1, jnp.float16), _decode(2, 2), _decode(1, 1, jnp.float16)]
+    return [
+        _prefill(1, 300, 1),
+        _prefill(2, 40, 1, jnp.float16),
+        _activate_and_decode(2, 2),
+        _decode(1, 1, jnp.float16),
+    ]
 
 
 def released() -> list[Case]:
@@ -37,7 +43,7 @@ def shards() -> list[Case]:
         _prefill(1, 8192, 8),
         _prefill(1, 2048, 8),
         _prefill(1, 8192, 4, jnp.float16),
-        _decode(64, 8),
+        _activate_and_decode(64, 8),
         _decode(64, 8, jnp.float16),
         _decode(1, 8),
     ]
@@ -76,6 +82,23 @@ def _decode(rows: int, heads: int, dtype: DTypeLike = jnp.bfloat16, target_bandw
         flops=0,
         peers={"flash-linear-attention": functools.partial(_fla, "fused_recurrent_simple_gla")},
         target_bandwidth=target_bandwidth,
+    )
+
+
+def _activate_and_decode(rows: int, heads: int) -> Case:
+    """As the model decodes."""
+
+    def arguments() -> tuple[Any, ...]:
+        (*_, slopes, pool), row = _draw(rows, rows, heads, jnp.bfloat16), jnp.arange(rows, dtype=jnp.int32)
+        return jax.random.normal(jax.random.key(1), (rows, 4 * heads * _DIM)), slopes, jnp.int32(0), pool, row, row
+
+    def function(*arguments: Any, kernels: Any) -> Any:
+        out, pool, squares = activate_and_decode(*arguments, jnp.bfloat16, kernels=kernels)
+        return (out, squares.sum(1)), pool
+
+    name = f"lightning decode: batch {rows}, {heads} heads, from the projections"
+    return dataclasses.replace(
+        _decode(rows, heads), name=name, arguments=arguments, function=function, in_place=3, peers={}
     )
 
 

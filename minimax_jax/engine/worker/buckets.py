@@ -2,37 +2,38 @@
 
 from typing import NamedTuple
 
-SMALLEST_PREFILL = 32
-# A prefill bucket has a row for this many tokens. More rows would mostly be padding that still pays for the LM head.
-TOKENS_PER_ROW = 16
+from minimax_jax.model.sharding import AnyMesh
+from pallas_kernels.dispatch import is_host
+
+# The smallest decode step and the smallest mixed one. A GPU's small steps are bound by reading the weights, and its
+# kernels take 8 and 128 tokens at least, so padding to those costs it nothing. A CPU pays for every row.
+_SMALLEST_ON_A_CPU, _SMALLEST_ON_A_GPU = (1, 32), (8, 128)
 
 
 class Bucket(NamedTuple):
     tokens: int
     rows: int
     decode: bool
+    """Whether every row has one token. Otherwise the step is mixed, and a row may have any number."""
 
 
-def make_buckets(max_num_seqs: int, max_num_batched_tokens: int) -> list[Bucket]:
-    """Decode buckets, then prefill buckets, each in rising order."""
-    decode = [Bucket(rows, rows, True) for rows in _sizes(1, max_num_seqs)]
+def make_buckets(max_num_seqs: int, max_num_batched_tokens: int, mesh: AnyMesh) -> list[Bucket]:
+    """Decode buckets, then mixed ones, each in rising order. The last has room for prompts beside every sequence."""
+    on_cpu, largest = is_host(mesh), max(max_num_batched_tokens, 2 * max_num_seqs)
+    rows, tokens = _SMALLEST_ON_A_CPU if on_cpu else _SMALLEST_ON_A_GPU
+    decode = [Bucket(size, size, True) for size in _sizes(rows, max_num_seqs, on_cpu)]
     # A size that is half of the next saves too little at this end to be worth its program.
-    smallest = SMALLEST_PREFILL if max_num_batched_tokens > 2 * SMALLEST_PREFILL else max_num_batched_tokens
-    prefill = [
-        Bucket(tokens, min(max(tokens // TOKENS_PER_ROW, 1), max_num_seqs), False)
-        for tokens in _sizes(smallest, max_num_batched_tokens)
-    ]
-    return decode + prefill
+    sizes = _sizes(tokens if largest > 2 * tokens else largest, largest, on_cpu)
+    return decode + [Bucket(size, min(size // 2, max_num_seqs), False) for size in sizes]
 
 
 def smallest_bucket(buckets: list[Bucket], tokens: int, rows: int, *, decode: bool) -> Bucket:
     return next(each for each in buckets if each.decode == decode and each.tokens >= tokens and each.rows >= rows)
 
 
-def _sizes(smallest: int, largest: int) -> list[int]:
-    """Small steps are bound by reading the weights, so their padding is cheap and their sizes can be further apart."""
+def _sizes(smallest: int, largest: int, on_cpu: bool) -> list[int]:
     sizes, size = [], smallest
     while size < largest:
         sizes.append(size)
-        size *= 4 if size < 16 * smallest else 2
+        size *= 2 if on_cpu and size >= 16 * smallest else 4
     return [*sizes, largest]

@@ -1,56 +1,102 @@
-"""From the chunks of a step to its arrays."""
+"""From the chunks of a step to its two arrays, and back to named columns on the device.
 
-from typing import Any
+Each array that is sent costs a transfer to every device, so all that a step needs to know of its rows travels in one.
+"""
 
+import struct
+from typing import NamedTuple, Self
+
+import jax.numpy as jnp
 import numpy as np
+from jax import lax
+from jaxtyping import Array, Float32, Int32, UInt32
 
 from minimax_jax.config.sampling import SamplingParams
 from minimax_jax.engine.sampler import Options, Penalties
-from minimax_jax.engine.sequence import Chunk
-from minimax_jax.engine.worker import steps
+from minimax_jax.engine.sequence import Chunk, Sequence
 from minimax_jax.engine.worker.buckets import Bucket
+from pallas_kernels.attention import PAGE_SIZE
+
+LATEST = -2
+"""Stands for the token that a row sampled last, which the host may not have read yet."""
+
+Column = Int32[Array, " rows"]
+Packed = Int32[Array, "rows columns"]
 
 
-def pack(chunks: list[Chunk], bucket: Bucket, table_width: int) -> steps.Inputs:
-    """The arrays of one step. Padding rows are empty and greedy, so they switch on no part of the sampler."""
+class Rows(NamedTuple):
+    starts: Column
+    lengths: Column
+    context: Column
+    pages: Column
+    """The page that takes each row's first token. It is the only entry of the page table that a step can add."""
+    slots: Column
+    sources: Column
+    targets: Column
+    """Where each lightning state comes from and goes to: the row's slot, or a snapshot."""
+    scored: Column
+    """Whether the hidden state of every token is needed, and not only of the last."""
+    emits: Column
 
-    def column(values: list[Any], dtype: type, padding: Any = 0, size: int = bucket.rows) -> Any:
-        return np.array(values + [padding] * (size - len(values)), dtype)
+    penalized: Column
+    key_high: UInt32[Array, " rows"]
+    key_low: UInt32[Array, " rows"]
+    top_k: Column
+    temperature: Float32[Array, " rows"]
+    top_p: Float32[Array, " rows"]
+    min_p: Float32[Array, " rows"]
+    presence: Float32[Array, " rows"]
+    frequency: Float32[Array, " rows"]
+    repetition: Float32[Array, " rows"]
 
-    params = [chunk.sequence.params for chunk in chunks]
-    tokens = [token for each in chunks for token in each.sequence.tokens[each.start : each.end] or [steps.LATEST]]
-    lengths = column([chunk.length for chunk in chunks], np.int32)
-    starts: Any = np.arange(bucket.rows) if bucket.decode else np.cumsum(lengths) - lengths
-    page_table: Any = np.zeros((bucket.rows, table_width), np.int32)
-    for row, chunk in enumerate(chunks):
-        page_table[row, : len(chunk.sequence.pages)] = chunk.sequence.pages
-    return steps.Inputs(
-        tokens=column(tokens, np.int32, size=bucket.tokens),
-        starts=starts.astype(np.int32),
-        lengths=lengths,
-        context=column([chunk.start for chunk in chunks], np.int32),
-        page_table=page_table,
-        slots=column([chunk.sequence.slot for chunk in chunks], np.int32),
-        sources=column([chunk.source for chunk in chunks], np.int32),
-        targets=column([chunk.target for chunk in chunks], np.int32),
-        keys=column([chunk.sequence.key for chunk in chunks], np.uint32, (0, 0)),
-        options=Options(
-            temperature=column([p.temperature for p in params], np.float32),
-            top_p=column([p.top_p for p in params], np.float32, 1),
-            top_k=column([p.top_k for p in params], np.int32),
-            min_p=column([p.min_p for p in params], np.float32),
-        ),
-        penalties=Penalties(
-            presence=column([p.presence_penalty for p in params], np.float32),
-            frequency=column([p.frequency_penalty for p in params], np.float32),
-            repetition=column([p.repetition_penalty for p in params], np.float32, 1),
-        ),
-        penalized=column([chunk.emits and has_penalty(chunk.sequence.params) for chunk in chunks], bool),
-        constrained=column([chunk.constrained for chunk in chunks], bool),
-        scored=column([bool(chunk.sequence.unscored(chunk.end)) for chunk in chunks], bool),
-        wants_logprobs=column([any(p.logprobs is not None for p in params)], bool, size=1).reshape(()),
-    )
+    @classmethod
+    def unpack(cls, packed: Packed) -> Self:
+        codes = _STEP.format + _SETTINGS.format
+        return cls(*(lax.bitcast_convert_type(packed[:, at], _DTYPES[code]) for at, code in enumerate(codes)))
+
+    @property
+    def options(self) -> Options:
+        return Options(self.temperature, self.top_p, self.top_k, self.min_p)
+
+    @property
+    def penalties(self) -> Penalties:
+        return Penalties(self.presence, self.frequency, self.repetition)
+
+
+_DTYPES = {"i": jnp.int32, "I": jnp.uint32, "f": jnp.float32}
+_STEP, _SETTINGS = struct.Struct("i" * 9), struct.Struct("iIIiffffff")
+COLUMNS = len(Rows._fields)
+
+
+def settings(sequence: Sequence) -> bytes:
+    """The columns that are the same at every step."""
+    return _pack_settings(sequence.params, *sequence.key.tolist())
+
+
+def _pack_settings(p: SamplingParams, *key: int) -> bytes:
+    penalties = p.presence_penalty, p.frequency_penalty, p.repetition_penalty
+    return _SETTINGS.pack(has_penalty(p), *key, int(p.top_k), p.temperature, p.top_p, p.min_p, *penalties)
+
+
+def pack(
+    chunks: list[Chunk], bucket: Bucket, by_slot: dict[int, bytes]
+) -> tuple[Int32[np.ndarray, " tokens"], Int32[np.ndarray, "rows columns"]]:
+    """`by_slot` has each sequence's `settings`. Padding rows are empty and greedy."""
+    tokens: list[int] = []
+    rows = []
+    for sequence, start, end, emits, source, target in chunks:
+        page, scored = sequence.pages[start // PAGE_SIZE], bool(sequence.unscored(end))
+        rows.append(_STEP.pack(len(tokens), end - start, start, page, sequence.slot, source, target, scored, emits))
+        rows.append(by_slot[sequence.slot])
+        tokens += sequence.tokens[start:end] or [LATEST]
+    for row in range(len(chunks), bucket.rows):
+        rows += _STEP.pack(row if bucket.decode else len(tokens), *[0] * 8), _PADDING
+    tokens += [0] * (bucket.tokens - len(tokens))
+    return np.array(tokens, np.int32), np.frombuffer(b"".join(rows), np.int32).reshape(bucket.rows, COLUMNS)
 
 
 def has_penalty(params: SamplingParams) -> bool:
     return (params.presence_penalty, params.frequency_penalty, params.repetition_penalty) != (0, 0, 1)
+
+
+_PADDING = _pack_settings(SamplingParams(temperature=0), 0, 0)

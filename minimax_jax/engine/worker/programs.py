@@ -1,52 +1,107 @@
 """The jitted steps of one model, real or described. Engines whose models differ only in values share them."""
 
+import contextlib
 import functools
-from collections.abc import Callable
+import logging
+import os
+from collections.abc import Callable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
 
 import jax
+import jax.numpy as jnp
+import numpy as np
 
+from minimax_jax.engine import sampler
 from minimax_jax.engine.sizing import Capacity, describe_state
 from minimax_jax.engine.worker import steps
+from minimax_jax.engine.worker.buckets import Bucket, make_buckets
+from minimax_jax.engine.worker.packing import COLUMNS, pack
+from minimax_jax.model.cache import pages_for
+from minimax_jax.model.fusing import fused
 from minimax_jax.model.sharding import sharding
 from minimax_jax.model.stack import MiniMax
+from minimax_jax.model.vocabulary import Vocabulary
 from pallas_kernels.common.compat import compiler_options
+
+SCORED_ROWS = 32
+"""Prompt positions are scored this many at a time, so their logits take little device memory."""
+
+logger = logging.getLogger(__name__)
 
 
 class Programs:
-    """They take the model's weights as a flat list of arguments."""
+    """Those that run the model take its weights as a flat list of arguments."""
 
     def __init__(self, model: MiniMax, capacity: Capacity) -> None:
+        self.config, self.vocabulary, model = model.config, model.vocabulary, fused(model)
+        self.buckets = make_buckets(capacity.max_num_seqs, capacity.max_num_batched_tokens, model.mesh)
+        # Loading finds the vocabulary, and without it a model that is only described has the same programs.
+        model.vocabulary = Vocabulary(self.vocabulary.size, self.vocabulary.size)
         # Flattening a deep module takes milliseconds, so it is done once and not at every step.
         self.weights, structure = jax.tree.flatten(model)
-        self.state = describe_state(
-            model, capacity.kv_dtype, pages=capacity.pages, slots=capacity.max_num_seqs, snapshots=capacity.snapshots
-        )
-        self._mesh, self._vocabulary = model.mesh, model.vocabulary
+        sizes = {"pages": capacity.pages, "slots": capacity.max_num_seqs, "snapshots": capacity.snapshots}
+        self.state = describe_state(model, capacity.kv_dtype, **sizes, table_width=pages_for(capacity.max_model_len))
         # Naming the shardings of the results keeps the next call's arguments spelled the same.
-        caches, everywhere = jax.tree.map(lambda x: x.sharding, self.state.caches), sharding(model.mesh)
-        self.forward, self.score = _model_programs(structure, caches, everywhere)
-        self.sample, self.remember, self.allow = _sampler_programs(everywhere)
+        caches, self._everywhere = jax.tree.map(lambda x: x.sharding, self.state.caches), sharding(model.mesh)
+        self.forward, self.score, self.fork = _model_programs(structure, caches, self._everywhere)
+        self.sample, self.replace_row, self.penalize, self.restrict, self.truncate, self.rate = _small_programs(
+            self._everywhere
+        )
 
-    def step(self, state: steps.State, inputs: steps.Inputs, *, decode: bool) -> tuple[steps.State, steps.Outputs]:
-        caches, logits, hidden = self.forward(self.weights, state.caches, state.latest, inputs, decode=decode)
-        state, tokens, scores = self.sample(*self._for_sampler(state, logits, inputs))
-        return state._replace(caches=caches), steps.Outputs(tokens, scores, hidden, logits)
+    def usable(self) -> steps.Usable:
+        return jax.jit(self.vocabulary.usable, out_shardings=self._everywhere)()
 
-    def compile_step(self, inputs: steps.Inputs, *, decode: bool) -> list[jax.stages.Compiled]:
-        """The model's program and the sampler's, which `step` then finds. This needs no cache."""
-        state, shape = self.state, (len(inputs.slots), self._vocabulary.size)
-        logits = jax.ShapeDtypeStruct(shape, "float32", sharding=sharding(self._mesh))
-        forward = self.forward.lower(self.weights, state.caches, state.latest, inputs, decode=decode)
-        return [forward.compile(), self.sample.lower(*self._for_sampler(state, logits, inputs)).compile()]
+    def lower_forward(self, bucket: Bucket) -> jax.stages.Lowered:
+        state = self.state
+        inputs = state.caches, state.page_table, state.latest, *pack([], bucket, {})
+        return self.forward.lower(self.weights, *inputs, decode=bucket.decode)
 
-    def _for_sampler(self, state: steps.State, logits: Any, inputs: Any) -> tuple[Any, ...]:
-        """Without what it does not read, whose shapes would only make more programs of it."""
-        return state._replace(caches=()), logits, inputs._replace(tokens=None, page_table=None), self._vocabulary
+    def lower_sampler(self, rows: int) -> list[jax.stages.Lowered]:
+        """Every stage, in the order in which a step launches them."""
+
+        def on_device(dtype: Any, *shape: int) -> jax.ShapeDtypeStruct:
+            return jax.ShapeDtypeStruct((rows, *shape), dtype, sharding=self._everywhere)
+
+        history, vocabulary = self.state.history, self.vocabulary
+        usable = jax.ShapeDtypeStruct((vocabulary.size,), jnp.bool_, sharding=self._everywhere)
+        logits, packed = on_device(jnp.float32, vocabulary.size), on_device(jnp.int32, COLUMNS)
+        return [
+            self.penalize.lower(logits, packed, history),
+            self.restrict.lower(logits, np.zeros((rows, -(-vocabulary.size // 32)), np.uint32)),
+            self.truncate.lower(logits, packed, usable),
+            self.sample.lower(history, self.state.latest, logits, packed, usable),
+            self.rate.lower(logits, on_device(jnp.int32)),
+        ]
+
+    def lower_all(self) -> Iterator[jax.stages.Lowered]:
+        """All but those that only copy, the slowest to compile first."""
+        yield from map(self.lower_forward, reversed(self.buckets))
+        hidden = np.zeros((SCORED_ROWS, self.config.hidden_size), np.float32)
+        yield self.score.lower(self.weights, hidden, np.zeros(SCORED_ROWS, np.int32))
+        for rows in sorted({bucket.rows for bucket in self.buckets}):
+            yield from self.lower_sampler(rows)
+
+    @contextlib.contextmanager
+    def compiling(self) -> Iterator[None]:
+        """Compile them, side by side, while the block runs. Calls then find those programs.
+
+        A GPU's autotuning tries real buffers, so this belongs before the cache takes the memory. One thread lowers them
+        all, in one order, because a kernel's place in that order can be part of its key in the compilation cache.
+        """
+        logger.info("Compiling %d steps, which later runs reuse", len(self.buckets))
+        pool = ThreadPoolExecutor(min(os.cpu_count() or 1, len(self.buckets)) + 1, thread_name_prefix="compile")
+        started: Future[list[Future]] = pool.submit(lambda: [pool.submit(each.compile) for each in self.lower_all()])
+        try:
+            yield
+            for each in started.result():
+                each.result()
+        finally:
+            pool.shutdown(wait=False, cancel_futures=True)
 
 
 @functools.lru_cache(maxsize=16)
-def _model_programs(structure: Any, caches: Any, everywhere: jax.NamedSharding) -> tuple[Any, Any]:
+def _model_programs(structure: Any, caches: Any, everywhere: jax.NamedSharding) -> tuple[Any, ...]:
     def with_weights(function: Callable[..., Any]) -> Callable[..., Any]:
         def program(weights: list[jax.Array], *args: Any, **options: Any) -> Any:
             return function(jax.tree.unflatten(structure, weights), *args, **options)
@@ -57,15 +112,23 @@ def _model_programs(structure: Any, caches: Any, everywhere: jax.NamedSharding) 
     forward = jax.jit(
         with_weights(steps.forward_step),
         static_argnames="decode",
-        donate_argnums=1,
+        donate_argnums=(1, 2),
         out_shardings=(caches, everywhere, everywhere),
         compiler_options=compiler_options(everywhere.mesh),
     )
-    return forward, jax.jit(with_weights(steps.score), out_shardings=everywhere)
+    fork = jax.jit(steps.fork, donate_argnums=0, out_shardings=caches)
+    return forward, jax.jit(with_weights(steps.score), out_shardings=everywhere), fork
 
 
 @functools.cache
-def _sampler_programs(everywhere: jax.NamedSharding) -> tuple[Any, Any, Any]:
+def _small_programs(everywhere: jax.NamedSharding) -> tuple[Any, ...]:
+    """They know nothing of the model, so they serve every kind of step and any depth."""
     jit = functools.partial(jax.jit, out_shardings=everywhere, compiler_options=compiler_options(everywhere.mesh))
-    sample = jit(steps.sample_step, static_argnums=3, donate_argnums=0)
-    return sample, jit(steps.remember, donate_argnums=0), jit(lambda allowed: allowed)
+    return (
+        jit(steps.sample, donate_argnums=(0, 1)),
+        jit(steps.replace_row, donate_argnums=0),
+        jit(steps.penalize),
+        jit(sampler.restrict),
+        jit(steps.truncate),
+        jit(steps.rate),
+    )

@@ -1,58 +1,74 @@
-"""Runs chunks on the devices, and owns the state that stays there. With several hosts, each has a runner."""
+"""Runs chunks on the devices, and owns the state that stays there. With several hosts, each has a runner.
+
+Nothing here waits for a device. Each public method gives orders, which every host's `_execute` carries out.
+"""
 
 import functools
-import logging
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
-from jaxtyping import Float32, Int
+from jaxtyping import Array, Float32, Int
 
 from minimax_jax.distributed import Hosts
-from minimax_jax.engine.sequence import Chunk, Sequence
+from minimax_jax.engine.sampler import Logits
+from minimax_jax.engine.sequence import Chunk, Fork, Sequence
 from minimax_jax.engine.sizing import Capacity
 from minimax_jax.engine.worker import steps
-from minimax_jax.engine.worker.buckets import Bucket, make_buckets, smallest_bucket
-from minimax_jax.engine.worker.packing import has_penalty, pack
-from minimax_jax.engine.worker.programs import Programs
-from minimax_jax.model.cache import allocate, pages_for, reserve
+from minimax_jax.engine.worker.buckets import Bucket, smallest_bucket
+from minimax_jax.engine.worker.packing import has_penalty, pack, settings
+from minimax_jax.engine.worker.programs import SCORED_ROWS, Programs
+from minimax_jax.model.batch import Hidden
+from minimax_jax.model.cache import allocate, reserve
 from minimax_jax.model.stack import MiniMax
-from pallas_kernels.dispatch import is_host
 
-SCORED_ROWS = 32
-"""Prompt positions are scored this many at a time, so their logits take little device memory."""
+_PENALIZE, _TRUNCATE, _RATE = 1, 2, 4
 
-logger = logging.getLogger(__name__)
+
+class Outputs(NamedTuple):
+    tokens: Int[Array, " rows"]
+    scores: steps.Scores | None
+    hidden: Hidden
+    logits: Logits
 
 
 class Runner:
-    def __init__(self, model: MiniMax, capacity: Capacity, hosts: Hosts, buckets: list[Bucket] | None = None) -> None:
-        """A caller that will run only some `buckets` names them, so that the others are never compiled."""
-        self.config = model.config
-        self.hosts = hosts
-        self.programs = Programs(model, capacity)
-        self.buckets = buckets or make_buckets(capacity.max_num_seqs, capacity.max_num_batched_tokens)
-        self.table_width = pages_for(capacity.max_model_len)
-        self._inputs_structure: Any = jax.tree.structure(pack([], self.buckets[0], self.table_width))
-        if not is_host(model.mesh):
-            self._compile()
+    def __init__(self, model: MiniMax, capacity: Capacity, hosts: Hosts) -> None:
+        self.hosts, self.programs = hosts, Programs(model, capacity)
+        self.buckets = self.programs.buckets
         self.state: steps.State = self._new_state()
+        self._usable = self.programs.usable()
+        self._forwarded: Any = None
+        self._settings: dict[int, bytes] = {}
+        self._stages: dict[int, int] = {}
+        """By slot, as the settings are: the optional stages of sampling that its sequence needs."""
 
-    def run(self, chunks: list[Chunk], *, decode: bool) -> steps.Outputs:
-        """Feed the chunks, packed end to end, in the smallest bucket that holds them."""
-        bucket = smallest_bucket(self.buckets, sum(chunk.length for chunk in chunks), len(chunks), decode=decode)
-        for chunk in chunks:
-            sequence = chunk.sequence
-            if chunk.start == sequence.reused and has_penalty(sequence.params):
-                self._remember(sequence.slot, sequence.prompt, sequence.generated)
-        if constrained := [chunk.sequence for chunk in chunks if chunk.constrained]:
-            self._allow(constrained)
-        return self._step(chunks, bucket)
+    def forward(self, chunks: list[Chunk], *, decode: bool) -> None:
+        """Feed the chunks, packed end to end, in the smallest bucket that holds them. `sample` must follow."""
+        tokens = 0
+        for sequence, start, end, *_ in chunks:
+            tokens += end - start
+            if start == sequence.reused:
+                self._admit(sequence)
+        self._forward(chunks, smallest_bucket(self.buckets, tokens, len(chunks), decode=decode))
+
+    def sample(self, chunks: list[Chunk], slots: list[int]) -> Outputs:
+        """Choose the tokens that follow. `slots` are those that the sequences had when their chunks were fed."""
+        stages, allowed = 0, list[np.ndarray]()
+        for row, (chunk, slot) in enumerate(zip(chunks, slots, strict=True)):
+            stages |= self._stages[slot] * chunk.emits
+            if chunk.emits and (constraint := chunk.sequence.constraint):
+                allowed = allowed or [self._all_allowed()]
+                allowed[0][row] = constraint.allowed
+        return self._lead("sample", np.array(stages, np.int32), *allowed)
+
+    def fork(self, fork: Fork) -> None:
+        self._lead("fork", np.array(fork, np.int32))
 
     def score(
         self, hidden: Float32[np.ndarray, "tokens hidden"], targets: Int[np.ndarray, " tokens"]
-    ) -> Iterator[tuple[Float32[jax.Array, "rows vocab"], steps.Scores, int]]:
+    ) -> Iterator[tuple[Logits, steps.Scores, int]]:
         """The logits and scores of prompt positions, block by block, each with its number of real rows."""
         for start in range(0, len(hidden), SCORED_ROWS):
             count = min(SCORED_ROWS, len(hidden) - start)
@@ -63,11 +79,14 @@ class Runner:
     def warm_up(self) -> None:
         """Compile every program, by running it on padding, which changes no sequence's state."""
         for bucket in self.buckets:
-            self._step([], bucket)
-        list(self.score(np.zeros((1, self.config.hidden_size), np.float32), np.zeros(1, np.int32)))
-        # A write past the last slot is dropped.
-        self._remember(len(self.state.history.generated), [], [])
-        self._allow([])
+            self._forward([], bucket)
+            self._lead("sample", np.array(_PENALIZE | _TRUNCATE | _RATE, np.int32), self._all_allowed())
+        # A write past the last slot is dropped, and a copy of a place to itself changes nothing.
+        self._assign(nowhere := len(self.state.latest), [])
+        self._remember(nowhere, [], [])
+        self.fork(Fork(0, 0, 0, 0))
+        hidden = np.zeros((1, self.programs.config.hidden_size), np.float32)
+        self.hosts.fetch([*self.score(hidden, np.zeros(1, np.int32)), self.state.latest])
 
     def recover(self) -> None:
         """Replace the state if a step took it by donation and was interrupted before handing it back."""
@@ -80,49 +99,61 @@ class Runner:
         """Run each program that process 0 runs, until it finishes."""
         self.hosts.follow(self._execute)
 
-    def _compile(self) -> None:
-        """Compile what runs the model while the cache's memory is still free, since autotuning tries real buffers."""
-        programs = self.programs
-        logger.info("Compiling %d steps, which later runs reuse", len(self.buckets))
-        for bucket in self.buckets:
-            programs.compile_step(pack([], bucket, self.table_width), decode=bucket.decode)
-        hidden = np.zeros((SCORED_ROWS, self.config.hidden_size), np.float32)
-        programs.score.lower(programs.weights, hidden, np.zeros(SCORED_ROWS, np.int32)).compile()
-
     def _new_state(self) -> steps.State:
         described = self.programs.state
         return allocate(described._replace(caches=()))._replace(caches=reserve(described.caches))
 
-    def _step(self, chunks: list[Chunk], bucket: Bucket) -> steps.Outputs:
-        inputs = pack(chunks, bucket, self.table_width)
-        return self._lead("decode" if bucket.decode else "prefill", *jax.tree.leaves(inputs))
+    def _admit(self, sequence: Sequence) -> None:
+        params, slot = sequence.params, sequence.slot
+        filtered = params.temperature > 0 and (params.top_k > 0 or params.top_p < 1)
+        self._stages[slot] = _PENALIZE * has_penalty(params) | _TRUNCATE * filtered
+        self._stages[slot] |= _RATE * (sequence.logprobs is not None)
+        self._settings[slot] = settings(sequence)
+        if len(sequence.pages) > 1:  # A lone page goes with its step.
+            self._assign(slot, sequence.pages)
+        if has_penalty(params):
+            self._remember(slot, sequence.prompt, sequence.generated)
+
+    def _forward(self, chunks: list[Chunk], bucket: Bucket) -> None:
+        self._lead("decode" if bucket.decode else "mixed", *pack(chunks, bucket, self._settings))
+
+    def _assign(self, slot: int, pages: list[int]) -> None:
+        row = np.zeros(self.state.page_table.shape[1], np.int32)
+        row[: len(pages)] = pages
+        self._lead("assign", np.array(slot, np.int32), row)
 
     def _remember(self, slot: int, prompt: list[int], generated: list[int]) -> None:
-        count = functools.partial(np.bincount, minlength=self.config.vocab_size)
+        count = functools.partial(np.bincount, minlength=self.programs.vocabulary.size)
         seen = count(np.array(prompt, int)) > 0, count(np.array(generated, int)).astype(np.int32)
         self._lead("remember", np.array(slot, np.int32), *seen)
 
-    def _allow(self, sequences: list[Sequence]) -> None:
-        allowed = np.zeros(self.state.allowed.shape, np.uint32)
-        for sequence in sequences:
-            assert sequence.constraint is not None
-            allowed[sequence.slot] = sequence.constraint.allowed
-        self._lead("allow", allowed)
+    def _all_allowed(self) -> np.ndarray:
+        rows, vocab = self._forwarded.logits.shape
+        return np.full((rows, -(-vocab // 32)), 2**32 - 1, np.uint32)
 
     def _lead(self, program: str, *arrays: np.ndarray) -> Any:
         return self.hosts.lead(self._execute, program, arrays)
 
     def _execute(self, program: str, *arrays: Any) -> Any:
-        programs = self.programs
-        if program == "score":
-            return programs.score(programs.weights, *arrays)
-        if program == "remember":
-            history = programs.remember(self.state.history, arrays[0], steps.History(*arrays[1:]))
-            self.state = self.state._replace(history=history)
-            return None
-        if program == "allow":
-            self.state = self.state._replace(allowed=programs.allow(*arrays))
-            return None
-        inputs = jax.tree.unflatten(self._inputs_structure, arrays)
-        self.state, outputs = programs.step(self.state, inputs, decode=program == "decode")
-        return outputs
+        programs, (caches, page_table, history, latest), result = self.programs, self.state, None
+        match program:
+            case "decode" | "mixed":
+                inputs = programs.weights, caches, page_table, latest, *arrays
+                caches, page_table, self._forwarded = programs.forward(*inputs, decode=program == "decode")
+            case "sample":
+                (raw, hidden, rows), (stages, *allowed) = self._forwarded, arrays
+                logits = programs.penalize(raw, rows, history) if stages & _PENALIZE else raw
+                logits = programs.restrict(logits, *allowed) if allowed else logits
+                logits = programs.truncate(logits, rows, self._usable) if stages & _TRUNCATE else logits
+                history, latest, tokens = programs.sample(history, latest, logits, rows, self._usable)
+                result = Outputs(tokens, programs.rate(raw, tokens) if stages & _RATE else None, hidden, raw)
+            case "score":
+                result = programs.score(programs.weights, *arrays)
+            case "fork":
+                caches = programs.fork(caches, *arrays)
+            case "assign":
+                page_table = programs.replace_row(page_table, *arrays)
+            case "remember":
+                history = programs.replace_row(history, arrays[0], steps.History(*arrays[1:]))
+        self.state = steps.State(caches, page_table, history, latest)
+        return result

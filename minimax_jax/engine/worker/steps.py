@@ -1,21 +1,32 @@
-"""The engine's device programs, as pure functions."""
+"""The engine's device programs, as pure functions.
+
+None has a branch or a loop of unknown length, since a GPU would have to ask the host which way to go. The host knows
+what its requests ask for, so each optional stage of sampling is a program that it launches or leaves out.
+"""
 
 from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jaxtyping import Array, Bool, Float32, Int, UInt32
+from jaxtyping import Array, Bool, Float32, Int
 
 from minimax_jax.config.sampling import MAX_LOGPROBS
-from minimax_jax.engine.sampler import Allowed, Logits, Options, Penalties, choose, penalize, restrict
+from minimax_jax.engine import sampler
+from minimax_jax.engine.sampler import Logits
+from minimax_jax.engine.worker.packing import LATEST, Packed, Rows
 from minimax_jax.model.batch import Batch, Hidden
 from minimax_jax.model.cache import LayerCaches
 from minimax_jax.model.stack import MiniMax, forward, whole_logits
-from minimax_jax.model.vocabulary import Vocabulary
 from pallas_kernels.attention.packing import Packing
+from pallas_kernels.attention.pages import PAGE_SIZE, KVPages, copy_page
+from pallas_kernels.dispatch import with_cpu_form
 
-LATEST = -2
+PageTable = Int[Array, "slots pages"]
+Latest = Int[Array, " slots"]
+Usable = Bool[Array, " vocab"]
+"""The ids that may be sampled. It is an array because the programs are compiled before loading has found it."""
+Index = Int[Array, ""]
 
 
 class History(NamedTuple):
@@ -26,36 +37,13 @@ class History(NamedTuple):
 
 
 class State(NamedTuple):
-    """What stays on the device between steps. Each step takes it by donation and updates it in place."""
+    """What stays on the device between steps. A program takes its part by donation and updates it in place."""
 
     caches: LayerCaches
+    page_table: PageTable
     history: History
-    latest: Int[Array, " slots"]
+    latest: Latest
     """The token that each slot sampled last, so that its next step can start before the host has read it."""
-    allowed: Allowed
-    """The tokens that may come next in each slot. Only the rows of constrained sequences mean anything."""
-
-
-class Inputs(NamedTuple):
-    tokens: Int[Array, " tokens"]
-    """In decoding, `LATEST` stands for the row's latest token."""
-    starts: Int[Array, " rows"]
-    lengths: Int[Array, " rows"]
-    context: Int[Array, " rows"]
-    page_table: Int[Array, "rows pages"]
-    slots: Int[Array, " rows"]
-    sources: Int[Array, " rows"]
-    targets: Int[Array, " rows"]
-    """Where each lightning state comes from and goes to: the row's slot, or a snapshot."""
-    keys: UInt32[Array, "rows 2"]
-    options: Options
-    penalties: Penalties
-    penalized: Bool[Array, " rows"]
-    """The rows that have a penalty and whose token will be kept."""
-    constrained: Bool[Array, " rows"]
-    scored: Bool[Array, " rows"]
-    """The rows that need the hidden state of every token, and not only of the last."""
-    wants_logprobs: Bool[Array, ""]
 
 
 class Scores(NamedTuple):
@@ -67,65 +55,97 @@ class Scores(NamedTuple):
     top_ids: Int[Array, "rows top"]
 
 
-class Outputs(NamedTuple):
-    tokens: Int[Array, " rows"]
-    scores: Scores
-    hidden: Hidden
+class Forwarded(NamedTuple):
     logits: Logits
+    """Those that follow each row."""
+    hidden: Hidden
+    rows: Packed
+    """As they were sent, so that the sampler finds them on the device."""
 
 
 def forward_step(
-    model: MiniMax, caches: LayerCaches, latest: Int[Array, " slots"], inputs: Inputs, *, decode: bool
-) -> tuple[LayerCaches, Logits, Hidden]:
-    """Feed a batch through the caches. The logits are those that follow each row."""
-    packing = Packing(inputs.page_table, inputs.starts, inputs.lengths, inputs.context)
-    fed = jnp.where(inputs.tokens == LATEST, latest[inputs.slots], inputs.tokens) if decode else inputs.tokens
-    batch = Batch.build(fed, packing, inputs.sources, decode=decode, targets=inputs.targets)
-    hidden, caches = forward(model, batch.ends_only(but=inputs.scored), caches)
-    return caches, whole_logits(model, hidden[batch.last]), hidden
+    model: MiniMax,
+    caches: LayerCaches,
+    page_table: PageTable,
+    latest: Latest,
+    tokens: Int[Array, " tokens"],
+    packed: Packed,
+    *,
+    decode: bool,
+) -> tuple[LayerCaches, PageTable, Forwarded]:
+    """Feed a batch through the caches. The rows that have one token come first."""
+    rows, count = Rows.unpack(packed), len(packed)
+    page_table = page_table.at[_live_slots(rows, latest), rows.context // PAGE_SIZE].set(rows.pages, mode="drop")
+    tokens = jnp.where(tokens == LATEST, jnp.pad(latest[rows.slots], (0, len(tokens) - count)), tokens)
+    packing = Packing(page_table[rows.slots], rows.starts, rows.lengths, rows.context)
+    batch = Batch.build(tokens, packing, rows.sources, decode=decode, targets=rows.targets).mixed()
+    hidden, caches = forward(model, batch.ends_only(but=rows.scored > 0), caches)
+    last = hidden[batch.last]
+    logits = whole_logits(model, last) if decode else _live_logits(model, last, rows.lengths)
+    return caches, page_table, Forwarded(logits, hidden, packed)
 
 
-def sample_step(
-    state: State, raw: Logits, inputs: Inputs, vocabulary: Vocabulary
-) -> tuple[State, Int[Array, " rows"], Scores]:
-    """Choose each row's token. It knows nothing of the model, so one program serves prefill, decode and any depth."""
-    history, slots = state.history, inputs.slots
-    logits = lax.cond(
-        inputs.penalized.any(),
-        lambda: penalize(raw, history.in_prompt[slots], history.generated[slots], inputs.penalties),
-        lambda: raw,
-    )
-    logits = lax.cond(
-        inputs.constrained.any(),
-        lambda: jnp.where(inputs.constrained[:, None], restrict(logits, state.allowed[slots]), logits),
-        lambda: logits,
-    )
-    # A draw depends on the sequence's key and position alone: not on its row, its neighbours or a preemption.
-    keys = jax.random.wrap_key_data(inputs.keys, impl="threefry2x32")
-    keys = jax.vmap(jax.random.fold_in)(keys, inputs.context + inputs.lengths)
-    tokens = choose(vocabulary.mask(logits), keys, inputs.options)
-    history = history._replace(generated=history.generated.at[slots, tokens].add(inputs.penalized.astype(jnp.int32)))
+def _few_or_all(model: MiniMax, last: Hidden, lengths: Int[Array, " rows"]) -> Logits:
+    """A CPU pays for the head on rows that are padding, and with nothing to decode most of them are."""
+    few = max(len(last) // 8, 1)
+    if few == len(last) or model.mesh.size > 1:
+        return whole_logits(model, last)
+    padded = lambda: jnp.pad(whole_logits(model, last[:few]), ((0, len(last) - few), (0, 0)))  # noqa: E731
+    return lax.cond(lengths[few] > 0, lambda: whole_logits(model, last), padded)
 
-    blank = jax.tree.map(jnp.zeros_like, jax.eval_shape(_score, raw, tokens))
-    scores = lax.cond(inputs.wants_logprobs, lambda: _score(raw, tokens), lambda: blank)
-    latest = state.latest.at[jnp.where(inputs.lengths > 0, slots, len(state.latest))].set(tokens, mode="drop")
-    return state._replace(history=history, latest=latest), tokens, scores
+
+@with_cpu_form(_few_or_all)
+def _live_logits(model: MiniMax, last: Hidden, lengths: Int[Array, " rows"]) -> Logits:
+    return whole_logits(model, last)
+
+
+def penalize(logits: Logits, packed: Packed, history: History) -> Logits:
+    rows = Rows.unpack(packed)
+    return sampler.penalize(logits, history.in_prompt[rows.slots], history.generated[rows.slots], rows.penalties)
+
+
+def truncate(logits: Logits, packed: Packed, usable: Usable) -> Logits:
+    return sampler.truncate(jnp.where(usable, logits, -jnp.inf), Rows.unpack(packed).options)
+
+
+def sample(
+    history: History, latest: Latest, logits: Logits, packed: Packed, usable: Usable
+) -> tuple[History, Latest, Int[Array, " rows"]]:
+    """A draw depends on the sequence's key and position alone: not on its row, its neighbours or a preemption."""
+    rows = Rows.unpack(packed)
+    keys = jax.random.wrap_key_data(jnp.stack([rows.key_high, rows.key_low], axis=1), impl="threefry2x32")
+    keys = jax.vmap(jax.random.fold_in)(keys, rows.context + rows.lengths)
+    tokens = sampler.draw(jnp.where(usable, logits, -jnp.inf), keys, rows.options)
+    generated = history.generated.at[rows.slots, tokens].add(rows.penalized * rows.emits)
+    return history._replace(generated=generated), latest.at[_live_slots(rows, latest)].set(tokens, mode="drop"), tokens
+
+
+def rate(logits: Logits, tokens: Int[Array, " rows"]) -> Scores:
+    logprobs = jax.nn.log_softmax(logits)
+    own = jnp.take_along_axis(logprobs, tokens[:, None], axis=1)
+    best = sampler.best_tokens(logprobs, min(MAX_LOGPROBS, logits.shape[1]))
+    return Scores(own[:, 0], jnp.sum(logprobs > own, axis=1) + 1, *best)
 
 
 def score(model: MiniMax, hidden: Hidden, targets: Int[Array, " tokens"]) -> tuple[Logits, Scores]:
     """The logits at positions inside a prompt, and how they rate the tokens that really follow."""
     logits = whole_logits(model, hidden)
-    return logits, _score(logits, targets)
+    return logits, rate(logits, targets)
 
 
-def remember(history: History, slot: Int[Array, ""], seen: History) -> History:
-    """Replace one slot's history."""
-    return jax.tree.map(lambda table, row: table.at[slot].set(row), history, seen)
+def replace_row(tables: PageTable | History, slot: Index, rows: Array | History) -> PageTable | History:
+    return jax.tree.map(lambda table, row: table.at[slot].set(row), tables, rows)
 
 
-def _score(logits: Logits, tokens: Int[Array, " rows"]) -> Scores:
-    logprobs = jax.nn.log_softmax(logits)
-    own = jnp.take_along_axis(logprobs, tokens[:, None], axis=1)
-    return Scores(
-        own[:, 0], jnp.sum(logprobs > own, axis=1) + 1, *lax.top_k(logprobs, min(MAX_LOGPROBS, logits.shape[1]))
+def fork(caches: LayerCaches, places: Int[Array, " 4"]) -> LayerCaches:
+    """Copy one page to another, and one lightning state to another."""
+    page, new_page, state, new_state = jnp.unstack(places)
+    return tuple(
+        copy_page(each, page, new_page) if isinstance(each, KVPages) else each.at[new_state].set(each[state])
+        for each in caches
     )
+
+
+def _live_slots(rows: Rows, latest: Latest) -> Int[Array, " rows"]:
+    """A write to a padding row's is dropped."""
+    return jnp.where(rows.lengths > 0, rows.slots, len(latest))

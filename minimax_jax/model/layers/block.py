@@ -16,6 +16,7 @@ from minimax_jax.model.layers.norm import RMSNorm
 from minimax_jax.model.layers.softmax import SoftmaxAttention, SparseAttention
 from minimax_jax.model.sharding import device_count, sum_over_devices
 from minimax_jax.model.weights import Blueprint
+from pallas_kernels.common.launches import computed_once
 
 MIXERS: dict[Mixer, Any] = {"lightning": LightningAttention, "softmax": SoftmaxAttention, "sparse": SparseAttention}
 
@@ -55,7 +56,7 @@ class Block(nnx.Module):
         return self._add(self.mixer_residual, x, h, mixed), cache
 
     def _feed(self, x: Hidden, batch: Batch) -> Hidden:
-        h = self.post_attention_layernorm(x)
+        h = computed_once(self.post_attention_layernorm(x))
         update = self.block_sparse_moe(h, batch.wanted) if self.mlp is None else self.mlp(h)
         return self._add(self.config.mlp_residual, x, h, update)
 

@@ -3,17 +3,18 @@
 import jax
 import jax.numpy as jnp
 import numpy as np
-from flax import nnx
+from jax import lax
 from jaxtyping import Array, Float32
 
 from convert.config.model import ModelConfig
 from minimax_jax.model.batch import Batch, Hidden
 from minimax_jax.model.cache import StatePool
-from minimax_jax.model.layers.linear import Linear
-from minimax_jax.model.layers.norm import RMSNorm
-from minimax_jax.model.sharding import shard_index
+from minimax_jax.model.layers.linear import Linear, Projections
+from minimax_jax.model.layers.norm import RMSNorm, head_squares
+from minimax_jax.model.sharding import device_count, shard_index, sum_over_devices
 from minimax_jax.model.weights import Blueprint
-from pallas_kernels.lightning import lightning_decode, lightning_prefill
+from pallas_kernels.common.launches import fusible_sum
+from pallas_kernels.lightning import activate, activate_and_decode, lightning_prefill
 
 # MiniMax's code fixes this norm's epsilon, whatever the config's `rms_norm_eps` is.
 OUTPUT_NORM_EPS = 1e-6
@@ -30,13 +31,14 @@ def decay_slopes(config: ModelConfig, layer: int) -> Float32[np.ndarray, " heads
     return (slopes * (1 - layer / max(config.num_layers - 1, 1) + 1e-5)).astype(np.float32)
 
 
-class LightningAttention(nnx.Module):
+class LightningAttention(Projections):
     def __init__(self, blueprint: Blueprint) -> None:
         self.head_dim = blueprint.config.head_dim
         self.dtype = blueprint.dtype
         self.kernels = blueprint.kernels
         self.qkv_proj = Linear(blueprint / "qkv_proj", ("heads", None))
         self.output_gate = Linear(blueprint / "output_gate", ("heads", None))
+        self.projections = ("qkv_proj", "output_gate")
         self.norm = RMSNorm(blueprint / "norm", "heads", OUTPUT_NORM_EPS)
         self.out_proj = Linear(blueprint / "out_proj", (None, "heads"))
 
@@ -44,20 +46,31 @@ class LightningAttention(nnx.Module):
         self, h: Hidden, batch: Batch, pool: StatePool | None, slopes: Float32[Array, " all_heads"]
     ) -> tuple[Hidden, StatePool | None]:
         """This device's heads' part of the output, and the pool with each row's new state in it."""
-        tokens, dim = h.shape[0], self.head_dim
-        qkv = jax.nn.silu(self.qkv_proj(h)).astype(self.dtype).reshape(tokens, -1, 3, dim)
-        q, k, v = jnp.unstack(qkv, axis=2)
-        heads = q.shape[1]
-        slopes = slopes.reshape(-1, heads)[shard_index("heads")]
+        projected, dim, kernels = self.project(h), self.head_dim, self.kernels
+        heads = projected.shape[1] // (4 * dim)
+        first_head, gate = shard_index("heads") * heads, projected[:, 3 * heads * dim :]
+
+        def decode(batch: Batch, states: StatePool, projected: Array) -> tuple[Array, StatePool, Array]:
+            indices = batch.initial_index, batch.final_index
+            return activate_and_decode(projected, slopes, first_head, states, *indices, self.dtype, kernels=kernels)
+
+        def mix(batch: Batch, states: StatePool, projected: Array) -> tuple[Array, StatePool]:
+            if batch.decode:
+                return decode(batch, states, projected)[:2]
+            (q, k, v), own = (
+                activate(projected, heads, dim, self.dtype),
+                lax.dynamic_slice_in_dim(slopes, first_head, heads),
+            )
+            table = batch.starts, batch.lengths, batch.initial_index, batch.final_index
+            return lightning_prefill(q, k, v, own, states, *table, kernels=kernels)
 
         # With no cache, every index is -1 and the op touches no row of this stand-in.
         states = jnp.zeros((1, heads, dim, dim), jnp.float32) if pool is None else pool
-        indices = batch.initial_index, batch.final_index
         if batch.decode:
-            out, states = lightning_decode(q, k, v, slopes, states, *indices, kernels=self.kernels)
+            out, states, squares = decode(batch, states, projected)
         else:
-            spans = batch.starts, batch.lengths
-            out, states = lightning_prefill(q, k, v, slopes, states, *spans, *indices, kernels=self.kernels)
-
-        out = jax.nn.sigmoid(self.output_gate(h)) * self.norm(out.reshape(tokens, -1))
-        return self.out_proj(out), None if pool is None else states
+            out, states = batch.by_phase(mix, states, projected)
+            squares = head_squares(out, dim)
+        mean_square = fusible_sum(sum_over_devices(squares), 1)[:, None] / (heads * dim * device_count())
+        out = jax.nn.sigmoid(gate) * self.norm(out.reshape(len(h), -1), mean_square)
+        return self.out_proj.partial_sum(out), None if pool is None else states

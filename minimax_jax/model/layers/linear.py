@@ -6,7 +6,7 @@ import jax.numpy as jnp
 from flax import nnx
 from jaxtyping import Array, Float, Float32, Int
 
-from minimax_jax.model.sharding import Axes, shard_index, sum_over_devices
+from minimax_jax.model.sharding import Axes, device_count, shard_index, sum_over_devices
 from minimax_jax.model.weights import Blueprint, Frozen
 from pallas_kernels.matmul import QuantizedWeight, linear
 from pallas_kernels.matmul.quantized import AdaptedWeight, Weight
@@ -54,6 +54,20 @@ class Linear(nnx.Module):
 
     def __call__(self, x: Float[Array, "tokens in"]) -> Float32[Array, "tokens out"]:
         return linear(x.astype(self.dtype), self.matrix, **product_options(self))
+
+    def partial_sum(self, x: Float[Array, "tokens in"]) -> Float[Array, "tokens out"]:
+        """The same, but if devices will add it up, then already in the dtype in which it travels."""
+        return linear(x.astype(self.dtype), self.matrix, **product_options(self), narrow=device_count() > 1)
+
+
+class Projections(nnx.Module):
+    """A mixer that multiplies its input by the matrices named in `projections`, which `fuse` may join into one."""
+
+    projections: tuple[str, ...]
+    joined_proj: Linear
+
+    def project(self, h: Float[Array, "tokens in"]) -> Float32[Array, "tokens features"]:
+        return jnp.concatenate([getattr(self, name)(h) for name in self.projections], axis=1)
 
 
 def product_options(*matrices: Linear) -> dict[str, Any]:

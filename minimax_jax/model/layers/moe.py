@@ -1,9 +1,10 @@
 """The mixture of experts. Every device routes every token, then computes the ones that chose its own experts."""
 
+from typing import Any
+
 import jax
 import jax.numpy as jnp
 from flax import nnx
-from jax import lax
 from jaxtyping import Array, Bool, Float32, Int
 
 from minimax_jax.model.batch import Hidden
@@ -11,7 +12,8 @@ from minimax_jax.model.layers.linear import Linear, product_options
 from minimax_jax.model.layers.mlp import MLP, activation
 from minimax_jax.model.sharding import shard_index
 from minimax_jax.model.weights import Blueprint, Frozen
-from pallas_kernels.matmul import MLPWeights, linear, mlp, routed_mlp
+from pallas_kernels.matmul import MLPWeights, mlp, routed_mlp
+from pallas_kernels.router import choose_experts, expert_scores
 
 
 class Router(nnx.Module):
@@ -19,20 +21,18 @@ class Router(nnx.Module):
 
     def __init__(self, blueprint: Blueprint) -> None:
         self.config = blueprint.config
+        self.kernels = blueprint.kernels
         self.weight = blueprint.declare("weight", (None, None), jnp.float32)
 
     def __call__(
-        self, h: Hidden, bias: Float32[Array, " experts"] | float
+        self, h: Hidden, bias: Float32[Array, "*tokens experts"] | None, **numbering: Any
     ) -> tuple[Int[Array, "tokens chosen"], Float32[Array, "tokens chosen"]]:
-        """The experts that each token chooses, and their routing weights. The bias counts only for choosing."""
-        scores = self.scores(h)
-        _, chosen = lax.top_k(scores + bias, self.config.experts_per_token)
-        routing_weights = jnp.take_along_axis(scores, chosen, axis=-1)
-        return chosen, routing_weights / routing_weights.sum(-1, keepdims=True)
+        """The experts that each token chooses, and their routing weights, as `choose_experts` gives them."""
+        count, scoring = self.config.experts_per_token, self.config.router
+        return choose_experts(h, self.weight[...], bias, count, scoring, **numbering, kernels=self.kernels)
 
     def scores(self, h: Hidden) -> Float32[Array, "tokens experts"]:
-        logits = linear(h, self.weight[...], kernels="xla")
-        return jax.nn.softmax(logits) if self.config.router == "softmax" else jax.nn.sigmoid(logits)
+        return expert_scores(h, self.weight[...], self.config.router)
 
 
 class Experts(nnx.Module):
@@ -71,16 +71,18 @@ class MoE(nnx.Module):
         return count * (load * importance).sum()
 
     @property
-    def _bias(self) -> Float32[Array, " experts"] | float:
-        return self.e_score_correction_bias[...] if self.config.router_bias else 0.0
+    def _bias(self) -> Float32[Array, " experts"] | None:
+        return self.e_score_correction_bias[...] if self.config.router_bias else None
 
     def _routed(self, h: Hidden, live: Bool[Array, " tokens"]) -> Hidden:
-        config, x, weights = self.config, h.astype(self.dtype), self.experts.weights
+        config, weights = self.config, self.experts.weights
         options = product_options(self.experts.w1, self.experts.w2, self.experts.w3)
         if config.num_experts == 1:
-            return mlp(x, jax.tree.map(lambda stack: stack[0], weights), activation(config), **options)
-        chosen, routing_weights = self.gate(h, self._bias)
-        local = jnp.where(live[:, None], chosen - shard_index("experts") * weights.gate.shape[0], -1)
-        return routed_mlp(
-            x, local, routing_weights, weights, activation(config), total_experts=config.num_experts, **options
+            return mlp(
+                h.astype(self.dtype), jax.tree.map(lambda stack: stack[0], weights), activation(config), **options
+            )
+        chosen, routing_weights = self.gate(
+            h, self._bias, first=shard_index("experts") * weights.gate.shape[0], live=live
         )
+        options |= {"total_experts": config.num_experts, "dtype": self.dtype}
+        return routed_mlp(h, chosen, routing_weights, weights, activation(config), **options)

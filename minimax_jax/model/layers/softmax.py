@@ -1,25 +1,25 @@
 """The softmax mixers: grouped-query attention with partial RoPE, over the whole past or over chosen blocks of it."""
 
 import jax.numpy as jnp
-from flax import nnx
 from jax import lax
 from jaxtyping import Array, Float, Float32, Int
 
 from minimax_jax.model.batch import Batch, Hidden
 from minimax_jax.model.cache import pages_for
-from minimax_jax.model.layers.linear import Linear
-from minimax_jax.model.layers.norm import RMSNorm
-from minimax_jax.model.layers.rope import rotate
+from minimax_jax.model.layers.linear import Linear, Projections
+from minimax_jax.model.layers.norm import RMSNorm, head_squares
+from minimax_jax.model.sharding import sum_over_devices, ways
 from minimax_jax.model.weights import Blueprint
-from pallas_kernels.attention import PAGE_SIZE, KVPages, empty_pages, paged_decode, paged_prefill, write_pages
+from pallas_kernels.attention import PAGE_SIZE, KVPages, empty_pages, paged_decode, paged_prefill
 from pallas_kernels.attention.packing import locate_tokens
 from pallas_kernels.attention.xla import causal_attention
+from pallas_kernels.rope import HeadLayout, Norms, rotate_and_cache, rotate_heads
 from pallas_kernels.sparse import select_blocks, sparse_attention
 
 Heads = Float[Array, "tokens heads dim"]
 
 
-class SoftmaxAttention(nnx.Module):
+class SoftmaxAttention(Projections):
     def __init__(self, blueprint: Blueprint) -> None:
         self.config = config = blueprint.config
         self.dtype = blueprint.dtype
@@ -31,31 +31,49 @@ class SoftmaxAttention(nnx.Module):
         spans_heads, normed = config.qk_norm == "projection", config.qk_norm != "none"
         self.q_norm = RMSNorm(blueprint / "q_norm", "heads" if spans_heads else None) if normed else None
         self.k_norm = RMSNorm(blueprint / "k_norm", "kv_heads" if spans_heads else None) if normed else None
+        self.projections: tuple[str, ...] = ("q_proj", "k_proj", "v_proj")
+        self.layout = HeadLayout(
+            heads=config.num_heads // blueprint.mesh.size,
+            kv_heads=config.num_kv_heads // ways(blueprint.mesh, "kv_heads"),
+            dim=config.head_dim,
+            index_dim=0,
+            rotary_dim=config.rotary_dim,
+            theta=config.rope_theta,
+            eps=config.norm_eps,
+            offset=config.norm_offset,
+            dtype=self.dtype.name,
+            shards=blueprint.mesh.size,
+        )
 
     def __call__(self, h: Hidden, batch: Batch, cache: KVPages | None) -> tuple[Hidden, KVPages | None]:
         """This device's heads' part of the output, and the cache with the new tokens in it."""
-        dim = self.config.head_dim
-        q = self._position(self.q_proj(h), self.q_norm, dim, batch).astype(self.dtype)
-        k = self._position(self.k_proj(h), self.k_norm, dim, batch)
-        out, cache = self._attend(h, q, k, self.v_proj(h).reshape(len(h), -1, dim), batch, cache)
-        return self.o_proj(out.reshape(len(h), -1)), cache
-
-    def _position(self, x: Float32[Array, "tokens features"], norm: RMSNorm | None, dim: int, batch: Batch) -> Heads:
-        """Norm a projection, whole or head by head as the norm's width says, then split and rotate it."""
-        if norm is not None:
-            x = norm(x.reshape(len(x), -1, norm.weight.shape[0]))
-        return rotate(x.reshape(len(x), -1, dim), batch.positions, self.config.rotary_dim, self.config.rope_theta)
-
-    def _attend(
-        self, h: Hidden, q: Heads, k: Heads, v: Heads, batch: Batch, cache: KVPages | None
-    ) -> tuple[Heads, KVPages | None]:
+        projected = self.project(h)
+        norms = self._norms(projected)
         if cache is None:
-            q, k, v = (batch.unpack(x.astype(self.dtype)) for x in (q, k, v))
-            return causal_attention(q, k, v, positions=batch.unpack(batch.positions)), None
-        cache = write_pages(cache, k, v, batch.pages, batch.positions)
+            parts = rotate_heads(projected, batch.positions, norms, self.layout)
+            out = self._attend_whole(batch, *(x.astype(self.dtype) for x in parts))
+        else:
+            places = batch.pages, batch.positions
+            queries, cache = rotate_and_cache(projected, cache, *places, norms, self.layout, kernels=self.kernels)
+            out, _ = batch.by_phase(lambda batch, cache, *qs: (self._attend(batch, cache, *qs), cache), cache, *queries)
+        return self.o_proj.partial_sum(out.reshape(len(h), -1)), cache
+
+    def _norms(self, projected: Float32[Array, "tokens features"]) -> Norms:
+        if self.q_norm is None or self.k_norm is None:
+            return Norms()
+        q, k, whole = self.q_norm.weight[...], self.k_norm.weight[...], self.config.qk_norm == "projection"
+        # Those of q and k go in one collective, since XLA would join two into an NCCL call.
+        return Norms(q, k, squares=sum_over_devices(head_squares(projected, self.layout.dim)) if whole else None)
+
+    def _attend_whole(self, batch: Batch, *parts: Heads) -> Heads:
+        q, k, v = map(batch.unpack, parts)
+        return causal_attention(q, k, v, positions=batch.unpack(batch.positions))
+
+    def _attend(self, batch: Batch, cache: KVPages, *queries: Heads) -> Heads:
+        (q,) = queries
         if batch.decode:
-            return paged_decode(q, cache, batch.page_table, batch.positions + 1, kernels=self.kernels), cache
-        return paged_prefill(q, cache, batch.page_table, *batch.spans, kernels=self.kernels), cache
+            return paged_decode(q, cache, batch.page_table, batch.positions + 1, kernels=self.kernels, narrow=True)
+        return paged_prefill(q, cache, batch.page_table, *batch.spans, kernels=self.kernels).astype(q.dtype)
 
 
 class SparseAttention(SoftmaxAttention):
@@ -69,28 +87,30 @@ class SparseAttention(SoftmaxAttention):
         self.index_k_proj = Linear(blueprint / "index_k_proj", (None, None))
         self.index_q_norm = RMSNorm(blueprint / "index_q_norm")
         self.index_k_norm = RMSNorm(blueprint / "index_k_norm")
+        self.projections += ("index_q_proj", "index_k_proj")
+        self.layout = self.layout._replace(index_dim=self.sparse.index_dim)
 
-    def _attend(
-        self, h: Hidden, q: Heads, k: Heads, v: Heads, batch: Batch, cache: KVPages | None
-    ) -> tuple[Heads, KVPages | None]:
-        dim, size = self.sparse.index_dim, self.sparse.block_size
-        # A choice has no gradient.
-        index_q = lax.stop_gradient(self._position(self.index_q_proj(h), self.index_q_norm, dim, batch))
-        index_k = lax.stop_gradient(self._position(self.index_k_proj(h), self.index_k_norm, dim, batch))
-        if cache is None:
-            blocks = batch.unpack(self._select(index_q, *self._scratch_pages(index_k, batch), batch))
-            q, k, v = (batch.unpack(x.astype(self.dtype)) for x in (q, k, v))
-            return causal_attention(q, k, v, blocks, size, batch.unpack(batch.positions)), None
-        cache = write_pages(cache, k, v, batch.pages, batch.positions, index_k)
-        blocks = self._select(index_q, cache, batch.page_table, batch)
-        out = sparse_attention(q, cache, blocks, batch.page_table, *batch.spans, block_size=size, kernels=self.kernels)
-        return out, cache
+    def _norms(self, projected: Float32[Array, "tokens features"]) -> Norms:
+        index_q, index_k = self.index_q_norm.weight[...], self.index_k_norm.weight[...]
+        return super()._norms(projected)._replace(index_q=index_q, index_k=index_k)
+
+    def _attend_whole(self, batch: Batch, *parts: Heads) -> Heads:
+        (q, k, v), (index_q, index_k) = map(batch.unpack, parts[:3]), lax.stop_gradient(parts[3:])  # A choice has none.
+        blocks = batch.unpack(self._select(index_q, *self._scratch_pages(index_k, batch), batch))
+        return causal_attention(q, k, v, blocks, self.sparse.block_size, batch.unpack(batch.positions))
+
+    def _attend(self, batch: Batch, cache: KVPages, *queries: Heads) -> Heads:
+        (q, index_q), table, size = queries, batch.page_table, self.sparse.block_size
+        blocks = self._select(index_q, cache, table, batch)
+        return sparse_attention(
+            q, cache, blocks, table, *batch.spans, block_size=size, kernels=self.kernels, narrow=True
+        )
 
     def _select(
         self, index_q: Heads, cache: KVPages, page_table: Int[Array, "rows pages"], batch: Batch
     ) -> Int[Array, "tokens kv_heads top_blocks"]:
         return select_blocks(
-            index_q.astype(self.dtype),
+            index_q,
             cache,
             page_table,
             *batch.spans,
@@ -108,5 +128,5 @@ class SparseAttention(SoftmaxAttention):
         rows, positions = locate_tokens(tokens, *batch.spans)
         keys = jnp.zeros(((tokens // PAGE_SIZE + len(sizes)) * PAGE_SIZE, 1, dim), self.dtype)
         places = jnp.where(positions >= 0, table[rows, 0] * PAGE_SIZE + positions, len(keys))
-        pages = keys.at[places].set(index_k.astype(self.dtype), mode="drop").reshape(-1, 1, PAGE_SIZE, dim)
+        pages = keys.at[places].set(index_k, mode="drop").reshape(-1, 1, PAGE_SIZE, dim)
         return empty_pages(0, 1, 1, self.dtype)._replace(index_keys=pages), table

@@ -64,15 +64,17 @@ def _measure_decay(feeder: Feeder, layers: list[int], decode: bool) -> Float64[n
             pool = caches[layer]
             caches[layer] = jax.device_put(np.broadcast_to(state, pool.shape).astype(pool.dtype), pool.sharding)
         feeder.caches = tuple(caches)
-        feeder.step(1, 2, decode=decode)
+        # A lone token would be decoded even in a mixed step.
+        feeder.step(1, 1 + tokens, decode=decode)
         return states_of(feeder.caches, feeder.slot)
 
+    tokens = 1 if decode else min(2, feeder.chunk)
     from_zeros, found = step({}), []
     for layer in layers:
         # Large enough to drown the rounding of one token's update, and small enough for float16.
         planted = np.random.RandomState(layer).uniform(256, 512, from_zeros[layer].shape).astype(np.float32)
         left = step({layer: planted})[layer].astype(np.float64) - from_zeros[layer]
-        ratios = (left / planted).reshape(len(planted), -1)
+        ratios = (np.abs(left / planted) ** (1 / tokens)).reshape(len(planted), -1)
         found.append((ratios.mean(axis=1), ratios.std(axis=1) / np.sqrt(ratios.shape[1])))
     return np.stack(found, axis=1)
 

@@ -5,10 +5,13 @@ each pair that its stretch meets, a block runs `attend_pages`, whose file gives 
 `merge_splits` then joins each pair's slots.
 """
 
+import functools
+
 import jax
 import jax.numpy as jnp
 from jax import lax
 from jax.experimental import pallas as pl
+from jax.typing import DTypeLike
 from jaxtyping import Array, Float, Float32, Int32
 
 from pallas_kernels import dispatch
@@ -21,15 +24,21 @@ from pallas_kernels.common.stream_k import StreamK
 from pallas_kernels.dispatch import launcher
 
 
-@launcher
 def paged_decode(
+    q: Array, cache: KVPages, page_table: Array, ends: Array, dtype: DTypeLike = jnp.float32
+) -> Float[Array, "rows heads dim"]:
+    return launcher(functools.partial(_launch, dtype))(q, cache, page_table, ends)
+
+
+def _launch(
+    dtype: DTypeLike,
     q: Float[Array, "rows heads dim"],
     cache: KVPages,
     page_table: Int32[Array, "rows pages"],
     ends: Int32[Array, " rows"],
     *,
     interpret: Interpret,
-) -> Float32[Array, "rows heads dim"]:
+) -> Float[Array, "rows heads dim"]:
     groups = in_groups(q, cache.keys.shape[1])
     rows, kv_heads, group, _ = groups.shape
     # As many blocks as are resident at once, unless even a full table would leave some idle.
@@ -42,7 +51,8 @@ def paged_decode(
     scratch = Scratch.build(group, q.dtype, cache, TILES.decode_stages)
     attend = kernel(_attention_splits, interpret, {"block": blocks}, out, scratch)
     partial, log_totals = attend(groups, cache._replace(index_keys=None), page_table, ends, schedule)
-    return merge_splits(partial, log_totals, *schedule.slots(), q.shape[1] // kv_heads, interpret).reshape(q.shape)
+    members = q.shape[1] // kv_heads
+    return merge_splits(partial, log_totals, *schedule.slots(), members, dtype, interpret).reshape(q.shape)
 
 
 def _attention_splits(

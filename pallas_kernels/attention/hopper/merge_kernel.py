@@ -11,7 +11,8 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 from jax.experimental import pallas as pl
-from jaxtyping import Array, Float32, Int32
+from jax.typing import DTypeLike
+from jaxtyping import Array, Float, Float32, Int32
 
 from pallas_kernels.attention.softmax import MASKED
 from pallas_kernels.attention.tiles import HEAD_DIM, TILES
@@ -24,14 +25,15 @@ def merge_splits(
     first: Int32[Array, " pairs"],
     counts: Int32[Array, " pairs"],
     members: int,
+    dtype: DTypeLike,
     interpret: Interpret,
-) -> Float32[Array, "pairs members dim"]:
+) -> Float[Array, "pairs members dim"]:
     """Weigh the results of `attend_pages` by their denominators, for the first `members` queries of each group.
 
     Pair p has `counts[p]` slots from `first[p]` on, and gets zeros if it has none. No other slot is read.
     """
     body = functools.partial(_merge, min(pl.cdiv(len(partial), len(first)), TILES.merge_splits))
-    out = jax.ShapeDtypeStruct((len(first), members, HEAD_DIM), jnp.float32)
+    out = jax.ShapeDtypeStruct((len(first), members, HEAD_DIM), dtype)
     merge = kernel(body, interpret, {"head": len(first) * members}, out, kernel_name="attention_merge")
     return merge(partial, log_totals, first, counts)
 
@@ -42,7 +44,7 @@ def _merge(
     log_totals: Float32[Ref, "slots group"],
     firsts: Int32[Ref, " pairs"],
     counts: Int32[Ref, " pairs"],
-    out: Float32[Ref, "pairs members dim"],
+    out: Float[Ref, "pairs members dim"],
 ) -> None:
     pair, member = lax.div(lax.axis_index("head"), out.shape[1]), lax.rem(lax.axis_index("head"), out.shape[1])
     first, count = firsts[pair], counts[pair]
@@ -61,4 +63,4 @@ def _merge(
 
     nothing = jnp.zeros(HEAD_DIM, jnp.float32), jnp.float32(MASKED), jnp.float32(0)
     merged, _, total = lax.fori_loop(0, pl.cdiv(count, at_once), step, nothing)
-    out[pair, member] = merged / jnp.maximum(total, 0.5)  # The heaviest slot alone adds one.
+    out[pair, member] = (merged / jnp.maximum(total, 0.5)).astype(out.dtype)  # The heaviest slot alone adds one.

@@ -8,8 +8,11 @@ Registers     the float32 output [64, dim] and scores [64, keys], and the previo
 The two readers take turns at the tensor cores. In a turn one issues a page's scores and the previous page's weighted
 values, and its softmax then runs during the other's turn.
 
+A short chunk has too few such blocks to fill the GPU, however long its context. Then each sequence's pages are split
+among several blocks, whose results XLA weighs by their denominators.
+
 Tokens of other sequences and gaps are computed like the rest and not stored; a row of a product depends on no other.
-Each block alone writes its tokens, so blocks cannot race.
+Each block alone writes its tokens of its split, so blocks cannot race.
 
 Why it is safe: readers write no shared memory, and release a tile only after reading the accumulator, which awaits the
 product. All three warpgroups count steps from the same tables. Turns strictly alternate, and both readers have as many.
@@ -31,11 +34,13 @@ from pallas_kernels.attention.hopper.page_ring import READERS, Ring, load_pages
 from pallas_kernels.attention.hopper.query_tile import ROWS, Turns, attend_tile
 from pallas_kernels.attention.packing import Packing
 from pallas_kernels.attention.pages import PAGE_SIZE, KVPages, Queries
+from pallas_kernels.attention.softmax import MASKED
 from pallas_kernels.attention.tiles import HEAD_DIM, TILES
-from pallas_kernels.common.mosaic import WGMMA, Interpret, Ref, iota, kernel, zeros
+from pallas_kernels.common.mosaic import WGMMA, Interpret, Ref, iota, kernel, store_small, zeros
 from pallas_kernels.dispatch import launcher
 
 _TOKENS = READERS * ROWS
+_NARROWEST = 8  # Columns of a tile. Each row's denominator is repeated across them.
 
 
 class Tables(NamedTuple):
@@ -46,13 +51,16 @@ class Tables(NamedTuple):
 
 
 class Piece(NamedTuple):
-    """The tokens `start` to `stop`, exclusive, that one sequence has in a tile."""
+    """The tokens `start` to `stop`, exclusive, that one sequence has in a tile, and one split of their keys."""
 
     row: Scalar
     start: Scalar
     stop: Scalar
+    first_page: Scalar
+    keys: Scalar
+    """The number of positions in the split, which starts with that page."""
     shift: Scalar
-    """What turns a token's index into its position."""
+    """What turns a token's index into its position within the split."""
 
 
 @launcher
@@ -67,24 +75,32 @@ def paged_prefill(
 
     ring = Ring.build(q.dtype, cache, TILES.prefill_ring(cache.dtype.itemsize))
     q_tiles, barrier_each = plgpu.SMEM((READERS, ROWS, HEAD_DIM), q.dtype), plgpu.Barrier(num_barriers=READERS)
-    grid, scratch = {"block": len(edges) * heads}, (q_tiles, barrier_each, barrier_each, ring, ring)
-    shape, threads = jax.ShapeDtypeStruct(padded.shape, jnp.float32), READERS + 1
-    attend = kernel(_attention_prefill, interpret, grid, shape, *scratch, num_threads=threads, thread_name="warpgroup")
-    out = attend(padded, cache._replace(index_keys=None), Tables(packing, first_row, stop_row))
-    return out[:tokens].reshape(q.shape)
+    splits = TILES.prefill_splits(len(edges) * heads, packing.page_table.shape[1])
+    grid, scratch = {"split": splits, "block": len(edges) * heads}, (q_tiles, barrier_each, barrier_each, ring, ring)
+    widths = (HEAD_DIM, _NARROWEST)[: 1 + (splits > 1)]
+    shapes = [[jax.ShapeDtypeStruct((splits, len(padded), heads * width), jnp.float32) for width in widths]]
+    threads = {"num_threads": READERS + 1, "thread_name": "warpgroup"}
+    attend = kernel(_attention_prefill, interpret, grid, shapes, *scratch, **threads)
+    (results,) = attend(padded, cache._replace(index_keys=None), Tables(packing, first_row, stop_row))
+    out, *log_totals = (each[:, :tokens].reshape(splits, tokens, heads, -1) for each in results)
+    if not log_totals:
+        return out[0]
+    weights = jnp.exp2(log_totals[0] - log_totals[0].max(0))[..., :1]
+    return (weights * out).sum(0) / weights.sum(0)
 
 
 def _attention_prefill(
     q: Float[Ref, "tokens heads*dim"],
     cache: KVPages,
     tables: Tables,
-    out: Float32[Ref, "tokens heads*dim"],
+    results: list[Float32[Ref, "splits tokens heads*width"]],
     q_tiles: Float[Ref, "readers rows dim"],
     q_loaded: Ref,
     turn_barriers: Ref,
     *rings: Ring,
 ) -> None:
     block, warpgroup, heads = lax.axis_index("block"), lax.axis_index("warpgroup"), q.shape[1] // HEAD_DIM
+    each_piece = functools.partial(_each_piece, tables, results[0].shape[0])
     # Late tokens see the most pages, so they go first. Heads that share pages run together, and meet them in L2.
     tile, head = q.shape[0] // _TOKENS - 1 - lax.div(block, heads), lax.rem(block, heads)
     # The three warpgroups start with 168 registers a thread, and may trade them. Dequantizing takes the loader more.
@@ -96,10 +112,10 @@ def _attention_prefill(
         kv_head = lax.div(head, heads // cache.keys.shape[1])
 
         def load(piece: Piece, step: Scalar) -> None:
-            end = piece.stop + piece.shift
-            load_pages(cache, kv_head, lambda place: tables.packing.page_table[piece.row, place], end, step, *rings)
+            table: Ref = tables.packing.page_table
+            load_pages(cache, kv_head, lambda at: table[piece.row, piece.first_page + at], piece.keys, step, *rings)
 
-        _each_piece(tables, tile, load)
+        each_piece(tile, load)
         for ring in rings:
             ring.close()
 
@@ -107,43 +123,62 @@ def _attention_prefill(
     def _() -> None:
         plgpu.set_max_registers(reader_registers, action="increase")
         first_token = tile * _TOKENS + warpgroup * ROWS
-        own = pl.ds(first_token, ROWS), pl.ds(head * HEAD_DIM, HEAD_DIM)
+        tokens = pl.ds(first_token, ROWS)
+        own = [
+            (each.at[lax.axis_index("split"), tokens, pl.ds(head * width, width)], nothing)
+            for each, width, nothing in zip(results, (HEAD_DIM, _NARROWEST), (0, MASKED), strict=False)
+        ]
         queries, turns = q_tiles.at[warpgroup], Turns(turn_barriers, warpgroup)
-        plgpu.copy_gmem_to_smem(q.at[own], queries, q_loaded.at[warpgroup])
+        plgpu.copy_gmem_to_smem(q.at[tokens, pl.ds(head * HEAD_DIM, HEAD_DIM)], queries, q_loaded.at[warpgroup])
         for ring in rings:
             ring.open()
         pl.when(warpgroup == 1)(turns.give)
         plgpu.barrier_wait(q_loaded.at[warpgroup])
 
         def attend(piece: Piece, step: Scalar) -> None:
-            count = pl.cdiv(piece.stop + piece.shift, PAGE_SIZE)
-            new = attend_tile(queries, first_token + piece.shift, count, step, turns, *rings)
-            _store(out.at[own], new, piece.start - first_token, piece.stop - first_token, step == 0)
+            count = pl.cdiv(piece.keys, PAGE_SIZE)
+            out, log_total = attend_tile(queries, first_token + piece.shift, count, step, turns, *rings)
+            news = out, lax.broadcast_in_dim(log_total, (ROWS, _NARROWEST), (0,))
+            for (place, nothing), new in zip(own, news, strict=False):
+                _store(place, new, nothing, piece.start - first_token, piece.stop - first_token, step == 0)
 
-        @pl.when(_each_piece(tables, tile, attend) == 0)
+        @pl.when(each_piece(tile, attend) == 0)
         def _() -> None:
-            out[own] = zeros((ROWS, HEAD_DIM))
+            for place, nothing in own:
+                store_small(place, zeros(place.shape) + nothing)
 
         pl.when(warpgroup == 0)(turns.take)  # The last turn given, so that no phase is left unobserved.
 
 
-def _each_piece(tables: Tables, tile: Scalar, function: Callable[[Piece, Scalar], None]) -> Scalar:
-    """Call `function(piece, steps before it)` for the tile's pieces, and count the steps, which are pages."""
+def _each_piece(tables: Tables, splits: int, tile: Scalar, function: Callable[[Piece, Scalar], None]) -> Scalar:
+    """Call `function(piece, steps before it)` for this block's pieces, and count the steps, which are pages."""
 
     def visit(row: Scalar, step: Scalar) -> Scalar:
         start = tables.packing.starts[row]
         stop = jnp.minimum(start + tables.packing.lengths[row], (tile + 1) * _TOKENS)
-        piece = Piece(row, jnp.maximum(start, tile * _TOKENS), stop, tables.packing.context[row] - start)
-        pl.when(piece.start < stop)(functools.partial(function, piece, step))
-        return step + jnp.where(piece.start < stop, pl.cdiv(stop + piece.shift, PAGE_SIZE), 0)
+        shift, first_page = tables.packing.context[row] - start, jnp.int32(0)
+        keys = stop + shift
+        if splits > 1:
+            share = jnp.maximum(lax.div(keys + splits * PAGE_SIZE - 1, splits * PAGE_SIZE), TILES.prefill_pages)
+            first_page = lax.axis_index("split") * share
+            keys, shift = jnp.minimum(keys - first_page * PAGE_SIZE, share * PAGE_SIZE), shift - first_page * PAGE_SIZE
+        piece = Piece(row, jnp.maximum(start, tile * _TOKENS), stop, first_page, keys, shift)
+        busy = (piece.start < stop) & (keys > 0)
+        pl.when(busy)(functools.partial(function, piece, step))
+        return step + jnp.where(busy, pl.cdiv(keys, PAGE_SIZE), 0)
 
     return lax.fori_loop(tables.first_row[tile], tables.stop_row[tile], visit, jnp.int32(0))
 
 
 def _store(
-    out: Float32[Ref, "rows dim"], new: Float32[Array, "rows dim"], start: Scalar, stop: Scalar, first: Array
+    out: Float32[Ref, "rows width"],
+    new: Float32[Array, "rows width"],
+    nothing: float,
+    start: Scalar,
+    stop: Scalar,
+    first: Array,
 ) -> None:
-    """Write the rows from `start` to `stop`. A tile's first piece zeroes the others, and later pieces keep them."""
+    """Write the rows from `start` to `stop`. A tile's first piece gives the others `nothing`; later ones keep them."""
     row = iota(new.shape, 0)
-    others = lax.cond(first, lambda: zeros(new.shape), lambda: plgpu.load(out, layout=WGMMA, optimized=False))
-    out[...] = jnp.where((row >= start) & (row < stop), new, others)
+    others = lax.cond(first, lambda: zeros(new.shape) + nothing, lambda: plgpu.load(out, layout=WGMMA, optimized=False))
+    store_small(out, jnp.where((row >= start) & (row < stop), new, others))

@@ -48,8 +48,11 @@ def attend_tile(
     turns: Turns,
     keys: Ring,
     values: Ring,
-) -> Float32[Array, "rows dim"]:
-    """Attend from consecutive positions, the first being `position`, to a sequence's first `count` pages."""
+) -> tuple[Float32[Array, "rows dim"], Float32[Array, " rows"]]:
+    """Attend from consecutive positions to `count` pages, from whose start `position` counts to the first query.
+
+    Gives the output, zeros for a row that sees no key, and the base-2 logarithm of the softmax's denominator.
+    """
 
     def absorb(place: Scalar | int, scores: Array, out: Array, peak: Array, total: Array) -> Softmax:
         scores = _causal(scores, position - place * PAGE_SIZE)
@@ -76,7 +79,8 @@ def attend_tile(
     state = lax.fori_loop(1, count, step, absorb(0, scores, zeros((ROWS, HEAD_DIM)), _column(MASKED), _column(0)))
     out = product_from_registers(state.weights, values.take(first_step + count - 1), state.out)
     values.release(first_step + count - 1)
-    return out * _across(1 / state.total)
+    total = jnp.maximum(state.total, 0.5)  # The best visible key alone adds one.
+    return out * _across(1 / total), state.peak + jnp.log2(total)
 
 
 def _causal(scores: Float32[Array, "rows keys"], lead: Scalar) -> Float32[Array, "rows keys"]:

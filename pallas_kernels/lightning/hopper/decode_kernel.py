@@ -12,62 +12,86 @@ The barrier is waited on once, and only if the copy was started. The new tile is
 block ends only once that copy has read it.
 """
 
+import functools
+from typing import Any
+
 import jax
 import jax.numpy as jnp
 from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
-from jaxtyping import Array, Float, Float32, Int32
+from jax.typing import DTypeLike
+from jaxtyping import Array, Float32, Int32
 
 from pallas_kernels.common.mosaic import WGMMA, Interpret, Ref, kernel, zeros
 from pallas_kernels.dispatch import launcher
 from pallas_kernels.lightning.segments import Pool, Rows, Slopes, Tokens
 from pallas_kernels.lightning.tiles import TILES
 
+Results = tuple[Float32[Array, "T H D"], Pool, Float32[Array, "T terms"]]
 
-@launcher
+
 def decode(
-    q: Tokens,
-    k: Tokens,
-    v: Tokens,
-    slopes: Slopes,
-    pool: Pool,
-    initial_index: Rows,
-    final_index: Rows,
-    *,
-    interpret: Interpret,
+    q: Tokens, k: Tokens, v: Tokens, slopes: Slopes, pool: Pool, initial_index: Rows, final_index: Rows
 ) -> tuple[Float32[Array, "T H D"], Pool]:
     """One step of the recurrence for each row. An index outside the pool means no row."""
-    rows, heads, dim = q.shape
-    pool_ref = jax.new_ref(pool)
+    return launcher(functools.partial(_launch, None))((q, k, v), slopes, None, pool, initial_index, final_index)[:2]
+
+
+def activate_and_decode(
+    projected: Array, slopes: Array, first_head: Array, pool: Pool, initial: Rows, final: Rows, dtype: DTypeLike
+) -> Results:
+    return launcher(functools.partial(_launch, dtype))((projected,), slopes, first_head, pool, initial, final)
+
+
+def _launch(
+    dtype: DTypeLike | None,
+    inputs: tuple[Array, ...],
+    slopes: Slopes,
+    first_head: Array | None,
+    pool: Pool,
+    *indices: Rows,
+    interpret: Interpret,
+) -> Results:
+    """With a `dtype` the one input is the projections, and otherwise the inputs are q, k and v."""
+    rows, (heads, dim), pool_ref = len(inputs[0]), pool.shape[1:3], jax.new_ref(pool)
     grid = {"row": rows, "head": heads, "part": dim // TILES.decode_columns}
-    shape = jax.ShapeDtypeStruct(q.shape, jnp.float32)
+    shapes = [jax.ShapeDtypeStruct(shape, jnp.float32) for shape in ((rows, heads, dim), tuple(grid.values()))]
     scratch = plgpu.SMEM((dim, TILES.decode_columns), jnp.float32), plgpu.Barrier()
-    # A decay compounds from step to step, so this kernel alone takes no fast approximations.
-    step = kernel(_lightning_decode, interpret, grid, shape, *scratch, compiler_params=None)
-    out = step(q, k, v, slopes, initial_index, final_index, pool_ref)
-    return out, jax.freeze(pool_ref)
+    # A decay compounds from step to step, so this kernel takes no fast approximations.
+    body, options = functools.partial(_body, dtype), {"compiler_params": None, "kernel_name": "lightning_decode"}
+    out, squares = kernel(body, interpret, grid, shapes, *scratch, **options)(
+        inputs, slopes, first_head, *indices, pool_ref
+    )
+    return out, jax.freeze(pool_ref), squares.reshape(rows, -1)
 
 
-def _lightning_decode(
-    q: Float[Ref, "B H D"],
-    k: Float[Ref, "B H D"],
-    v: Float[Ref, "B H D"],
-    slopes: Float32[Ref, " H"],
+def _body(
+    dtype: DTypeLike | None,
+    inputs: tuple[Ref, ...],
+    slopes: Float32[Ref, " all_heads"],
+    first_head: Int32[Ref, " 1"] | None,
     initial_index: Int32[Ref, " B"],
     final_index: Int32[Ref, " B"],
     pool: Float32[Ref, "R H D D"],
     out: Float32[Ref, "B H D"],
+    squares: Float32[Ref, "B H parts"],
     smem: Float32[Ref, "D E"],
     arrived: Ref,
 ) -> None:
     row, head = lax.axis_index("row"), lax.axis_index("head")
-    columns = pl.ds(lax.axis_index("part") * TILES.decode_columns, TILES.decode_columns)
+    whole, columns = pl.ds(0, smem.shape[0]), pl.ds(lax.axis_index("part") * smem.shape[1], smem.shape[1])
     source, target = initial_index[row], final_index[row]
     reads, writes = ((index >= 0) & (index < pool.shape[0]) for index in (source, target))
 
-    def along(axis: int, vector: Ref) -> Float32[Array, "D E"]:
-        values = plgpu.load(vector, layout=WGMMA.reduce(1 - axis), optimized=False)
+    def along(axis: int, part: int, channels: Any) -> Float32[Array, "D E"]:
+        """Part 0, 1 or 2 is q, k or v."""
+        load = functools.partial(plgpu.load, layout=WGMMA.reduce(1 - axis), optimized=False)
+        if dtype is None:
+            values = load(inputs[part].at[row, head, channels])
+        else:
+            values = load(inputs[0].at[row, pl.ds((3 * head + part) * smem.shape[0] + channels.start, channels.size)])
+            values = (values / (1 + jnp.exp(-values))).astype(dtype)
         return lax.broadcast_in_dim(values.astype(jnp.float32), smem.shape, (axis,))
 
     def incoming() -> Float32[Array, "D E"]:
@@ -75,8 +99,8 @@ def _lightning_decode(
         return plgpu.load(smem, layout=WGMMA)
 
     pl.when(reads)(lambda: plgpu.copy_gmem_to_smem(pool.at[source, head, :, columns], smem, arrived))
-    queries, keys, values = along(0, q.at[row, head]), along(0, k.at[row, head]), along(1, v.at[row, head, columns])
-    shrink = _expm1(-slopes[head])
+    queries, keys, values = along(0, 0, whole), along(0, 1, whole), along(1, 2, columns)
+    shrink = _expm1(-slopes[head if first_head is None else first_head[0] + head])
     state = lax.cond(reads, incoming, lambda: zeros(smem.shape))
     state = state + shrink * state + keys * values
 
@@ -86,7 +110,8 @@ def _lightning_decode(
         plgpu.commit_smem()
         plgpu.copy_smem_to_gmem(smem, pool.at[target, head, :, columns])
 
-    out[row, head, columns] = (queries * state).sum(0)
+    out[row, head, columns] = result = (queries * state).sum(0)
+    squares[row, head, lax.axis_index("part")] = (result * result).sum()
     plgpu.wait_smem_to_gmem(0, wait_read_only=True)
 
 

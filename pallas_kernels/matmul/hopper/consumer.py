@@ -11,12 +11,14 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxtyping import Array, Float
 
 from pallas_kernels.common.mosaic import WGMMA, Ref, product, zeros
-from pallas_kernels.matmul.dense import SwiGLU
 from pallas_kernels.matmul.hopper.dequantize import dequantize, load_scales
 from pallas_kernels.matmul.hopper.outlet import Outlet, Product, store_transposed
 from pallas_kernels.matmul.hopper.ring import Index, Item, Operands, Ring, first_row, for_each_item
 from pallas_kernels.matmul.quantized import QuantizedWeight
 from pallas_kernels.matmul.tiles import CHUNK, CONSUMERS, SLAB, Tiling
+
+Activation = Callable[..., Product]
+"""Takes an item's product with each matrix."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -35,7 +37,9 @@ class Consumer:
 
         for_each_item(self.operands, self.tiling, visit)
 
-    def write_activations(self, activation: SwiGLU, outlet: Outlet, out: Ref, out_scales: Ref | None = None) -> None:
+    def write_activations(
+        self, activation: Activation, outlet: Outlet, out: Ref, out_scales: Ref | None = None
+    ) -> None:
         def visit(item: Item, done: Index) -> None:
             activations = activation(*self._multiply(item, done))
             if out_scales is not None:

@@ -27,8 +27,7 @@ from jaxtyping import Array
 
 from pallas_kernels.common.mosaic import Interpret, Ref, kernel
 from pallas_kernels.dispatch import launcher
-from pallas_kernels.matmul.dense import SwiGLU
-from pallas_kernels.matmul.hopper.consumer import Consumer
+from pallas_kernels.matmul.hopper.consumer import Activation, Consumer
 from pallas_kernels.matmul.hopper.outlet import Outlet
 from pallas_kernels.matmul.hopper.ring import Operands, Ring, produce
 from pallas_kernels.matmul.tiles import CHUNK, CONSUMERS, SLAB, Tiling
@@ -38,7 +37,7 @@ _PRODUCER_REGISTERS, _CONSUMER_REGISTERS = 40, 232
 
 
 @functools.cache
-def grouped_matmul(tiling: Tiling, activation: SwiGLU | None) -> Callable[[Operands], Sequence[Array]]:
+def grouped_matmul(tiling: Tiling, activation: Activation | None) -> Callable[[Operands], Sequence[Array]]:
     """The launch for one tiling. The rows of a tile that has no expert are left unwritten.
 
     Without an activation it gives the float32 products [splits, matrices, rows, out]. With one it gives the activations
@@ -56,13 +55,13 @@ def grouped_matmul(tiling: Tiling, activation: SwiGLU | None) -> Callable[[Opera
         }
         body, out = functools.partial(_body, tiling, activation), _results(operands, tiling, activation)
         grid, threads = {"block": tiling.blocks}, {"num_threads": CONSUMERS + 1, "thread_name": "warpgroup"}
-        name = "gated_matmul" if activation else "grouped_matmul"
+        name = "gated_matmul" if activation and len(operands.weights) == 2 else "grouped_matmul"
         return kernel(body, interpret, grid, out, scratch_types=scratch, kernel_name=name, **threads)(operands)
 
     return launch
 
 
-def _results(operands: Operands, tiling: Tiling, activation: SwiGLU | None) -> list[jax.ShapeDtypeStruct]:
+def _results(operands: Operands, tiling: Tiling, activation: Activation | None) -> list[jax.ShapeDtypeStruct]:
     rows, features = operands.tiles(tiling) * tiling.tokens, operands.features
     if activation is None:
         return [jax.ShapeDtypeStruct((tiling.splits, len(operands.weights), rows, features), jnp.float32)]
@@ -74,7 +73,7 @@ def _results(operands: Operands, tiling: Tiling, activation: SwiGLU | None) -> l
 
 def _body(
     tiling: Tiling,
-    activation: SwiGLU | None,
+    activation: Activation | None,
     operands: Operands,
     *results: Ref,
     ring: Ring,

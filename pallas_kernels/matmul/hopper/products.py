@@ -9,11 +9,13 @@ from jax import lax
 from jax.typing import DTypeLike
 from jaxtyping import Array, Float, Float32, Int32
 
+from pallas_kernels.common.launches import fusible_sum
 from pallas_kernels.matmul.dense import MLPWeights, SwiGLU
 from pallas_kernels.matmul.hopper.dequantize import arrange
 from pallas_kernels.matmul.hopper.gather import gather_tiles
 from pallas_kernels.matmul.hopper.kernel import grouped_matmul
 from pallas_kernels.matmul.hopper.ring import Operands
+from pallas_kernels.matmul.hopper.sort import sort_into_tiles, sorts
 from pallas_kernels.matmul.quantized import QuantizedWeight, Weight, activation_group, format_of, quantize_activations
 from pallas_kernels.matmul.routing import route
 from pallas_kernels.matmul.tiles import CONSUMERS, SLAB, TILES, Tiling
@@ -35,9 +37,20 @@ class _Rows(NamedTuple):
     scales: Float32[Array, "groups rows"] | None = None
 
 
-def linear(x: Float[Array, "tokens in"], weight: Weight, fp8_activations: bool) -> Float32[Array, "tokens out"]:
+def linear(
+    x: Float[Array, "tokens in"], weight: Weight, fp8_activations: bool, narrow: bool = False
+) -> Float[Array, "tokens out"]:
     work = _dense_work(len(x), fp8_activations)
-    return _product(_prepare(x, weight, work), _stack(weight), work)[: len(x)]
+    rows, stack = _prepare(x, weight, work), _stack(weight)
+    # Splitting so few columns would gain less than the launch that adds the parts up.
+    if narrow and not fp8_activations and x.shape[1] <= TILES.unsplit_columns:
+        operands, tiling = _plan(rows, (stack,), work, narrow=True)
+        return grouped_matmul(tiling, _unchanged)(operands)[0][: len(x)]
+    return _product(rows, stack, work)[: len(x)].astype(x.dtype if narrow else jnp.float32)
+
+
+def _unchanged(product: Array) -> Array:
+    return product
 
 
 def mlp(
@@ -55,14 +68,21 @@ def routed_mlp(
     activation: SwiGLU,
     total_experts: int,
     fp8_activations: bool,
+    dtype: DTypeLike | None = None,
 ) -> Float32[Array, "tokens hidden"]:
+    dtype = jnp.dtype(dtype or x.dtype)
     count, average = weights.gate.shape[0], experts.size / total_experts
     # Room for an average expert's tokens twice over, so that most weights are read once.
     size = TILES.tokens(min(len(x), math.ceil(2 * average)))
-    routes = route(experts, count, size)
     busy = math.ceil(count * max(min(average, 1), average / size))
-    work = _Work(size, routes.experts, busy, fp8_activations)
-    outputs = _mlp(_prepare(x, weights.gate, work, routes.sources), weights, activation, work, x.dtype)
+    if sorts(x, experts) and not fp8_activations:
+        tiled, routes = sort_into_tiles(count, size, dtype)(_arranged(x, weights.gate), experts)
+        work, rows = _Work(size, routes.experts, busy, fp8_activations), _Rows(tiled)
+    else:
+        routes = route(experts, count, size)
+        work = _Work(size, routes.experts, busy, fp8_activations)
+        rows = _prepare(x.astype(dtype), weights.gate, work, routes.sources)
+    outputs = _mlp(rows, weights, activation, work, dtype)
     # Selected and not multiplied away, since rows without work hold whatever was in memory.
     chosen = routing_weights[..., None] * outputs.at[routes.rows].get(mode="clip", wrap_negative_indices=False)
     return jnp.where(routes.rows[..., None] >= 0, chosen, 0).sum(1)
@@ -88,7 +108,7 @@ def _mlp(
             activations = _Rows(arrange(activations.values))
     else:
         (products,) = grouped_matmul(tiling, None)(operands)
-        values = activation(*products.sum(0))
+        values = activation(*fusible_sum(products, 0))
         activations = _prepare(values if work.fp8 else values.astype(dtype), weights.down, work)
     return _product(activations, weights.down, work)
 
@@ -96,7 +116,7 @@ def _mlp(
 def _product(x: _Rows, weight: Weight, work: _Work) -> Float32[Array, "rows out"]:
     operands, tiling = _plan(x, (weight,), work)
     (products,) = grouped_matmul(tiling, None)(operands)
-    return products.sum((0, 1))
+    return fusible_sum(products[:, 0], 0)
 
 
 def _prepare(x: Float[Array, "tokens in"], weight: Weight, work: _Work, sources: Array | None = None) -> _Rows:
@@ -113,12 +133,16 @@ def _prepare(x: Float[Array, "tokens in"], weight: Weight, work: _Work, sources:
     if work.fp8:
         values, scales = quantize_activations(x, activation_group(weight))
         return _Rows(tiled(values), tiled(scales).T)
-    return _Rows(tiled(arrange(x) if format_of(weight) == "NVFP4" else x))
+    return _Rows(tiled(_arranged(x, weight)))
 
 
-def _plan(x: _Rows, weights: tuple[Weight, ...], work: _Work) -> tuple[Operands, Tiling]:
+def _arranged(x: Float[Array, "tokens in"], weight: Weight) -> Float[Array, "tokens in"]:
+    return arrange(x) if format_of(weight) == "NVFP4" else x
+
+
+def _plan(x: _Rows, weights: tuple[Weight, ...], work: _Work, narrow: bool = False) -> tuple[Operands, Tiling]:
     tiles = work.busy if work.experts is None else len(work.experts)
-    tiling = TILES.tiling(weights[0], len(weights), work.size, tiles, work.busy, work.fp8)
+    tiling = TILES.tiling(weights[0], len(weights), work.size, tiles, work.busy, work.fp8, narrow)
     return Operands(x.values, x.scales, tuple(map(_with_plain_exponents, weights)), work.experts), tiling
 
 

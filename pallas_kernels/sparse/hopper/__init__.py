@@ -1,6 +1,6 @@
 """Sparse attention as Mosaic GPU kernels for Hopper. With a row for every token, both ops take it that they decode."""
 
-from jaxtyping import Array, Float32
+from jax.typing import DTypeLike
 
 from pallas_kernels.attention.packing import Packing
 from pallas_kernels.attention.pages import PAGE_SIZE, Blocks, KVPages, Queries
@@ -12,8 +12,9 @@ __all__ = ["select_blocks", "sparse_attention"]
 
 
 def sparse_attention(
-    q: Queries, cache: KVPages, blocks: Blocks, packing: Packing, block_size: int
-) -> Float32[Array, "tokens heads dim"]:
+    q: Queries, cache: KVPages, blocks: Blocks, packing: Packing, block_size: int, dtype: DTypeLike = "float32"
+) -> Queries:
     assert block_size == PAGE_SIZE
-    attend = attend_by_token if len(q) <= len(packing.starts) else attend_by_page
-    return attend(q, cache, blocks, packing)
+    if len(q) <= len(packing.starts):
+        return attend_by_token(q, cache, blocks, packing, dtype)
+    return attend_by_page(q, cache, blocks, packing).astype(dtype)

@@ -10,6 +10,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 from jax.experimental import pallas as pl
+from jax.typing import DTypeLike
 from jaxtyping import Array, Float, Float32, Int32
 
 from pallas_kernels import dispatch
@@ -22,10 +23,13 @@ from pallas_kernels.common.mosaic import Interpret, Ref, kernel, store_small
 from pallas_kernels.dispatch import launcher
 
 
-@launcher
-def attend_by_token(
-    q: Queries, cache: KVPages, blocks: Blocks, packing: Packing, *, interpret: Interpret
-) -> Float32[Array, "tokens heads dim"]:
+def attend_by_token(q: Queries, cache: KVPages, blocks: Blocks, packing: Packing, dtype: DTypeLike) -> Queries:
+    return launcher(functools.partial(_launch, dtype))(q, cache, blocks, packing)
+
+
+def _launch(
+    dtype: DTypeLike, q: Queries, cache: KVPages, blocks: Blocks, packing: Packing, *, interpret: Interpret
+) -> Queries:
     tokens, kv_heads, chosen = blocks.shape
     groups, pairs = in_groups(q, kv_heads), tokens * kv_heads
     resident = dispatch.multiprocessors() * TILES.decode_blocks(cache.dtype.itemsize)
@@ -37,7 +41,7 @@ def attend_by_token(
     attend = kernel(_sparse_splits, interpret, {"slot": pairs * parts}, out, scratch)
     partial, log_totals = attend(groups, cache, blocks, packing.page_table, *locate_tokens(tokens, *packing.spans))
     first, counts = parts * jnp.arange(pairs, dtype=jnp.int32), jnp.full(pairs, parts, jnp.int32)
-    return merge_splits(partial, log_totals, first, counts, q.shape[1] // kv_heads, interpret).reshape(q.shape)
+    return merge_splits(partial, log_totals, first, counts, q.shape[1] // kv_heads, dtype, interpret).reshape(q.shape)
 
 
 def _sparse_splits(

@@ -121,12 +121,30 @@ def test_decode_around_page_edges(kernels, retile, group, kv_heads, dtype, store
 
 @pytest.mark.parametrize(
     ("group", "kv_heads", "dtype", "stored", "tiles"),
-    [(1, 1, BF16, E4M3, {}), (1, 1, F16, F16, {"prefill_stages": 2, "xla_pages": 2})],
+    [
+        (1, 1, BF16, E4M3, {}),
+        (1, 1, F16, F16, {"prefill_stages": 2, "xla_pages": 2, "multiprocessors": 12, "prefill_pages": 1}),
+    ],
 )
 def test_prefill_of_packed_sequences_after_cached_prefixes(kernels, retile, group, kv_heads, dtype, stored, tiles):
     retile(**tiles)
     problem = Problem(PACKED, 397, group, kv_heads, dtype, stored)
     assert problem.error(problem.prefill(kernels)) < BOUND
+
+
+@pytest.mark.parametrize("stored", [BF16, E4M3])
+def test_a_short_chunk_after_a_long_context_is_split_among_blocks(kernels, retile, stored):
+    """The first sequence's last split begins within its chunk, so some queries see nothing there."""
+    retile(multiprocessors=4, prefill_pages=1)
+    problem = Problem([(2, 60, 750), (70, 9, 3)], 90, stored=stored, sharpness=2)
+    assert TILES.prefill_splits(1, problem.table.shape[1]) == 4
+    assert problem.error(problem.prefill(kernels)) < BOUND
+
+
+def test_a_narrow_decode_is_the_float32_one_rounded(kernels):
+    problem = Problem.decoding([0, 300], group=6)
+    narrow = paged_decode(problem.q, problem.cache, problem.table, np.array([0, 300]), kernels=kernels, narrow=True)
+    assert narrow.tobytes() == problem.decode(kernels).astype(BF16).tobytes()
 
 
 def test_a_cpu_leaves_out_the_mask_only_on_spans_that_are_all_past():

@@ -12,7 +12,7 @@ import pytest
 from jax import lax
 
 from pallas_kernels import dispatch
-from pallas_kernels.lightning import lightning_decode, lightning_prefill, xla
+from pallas_kernels.lightning import activate_and_decode, lightning_decode, lightning_prefill, xla
 from pallas_kernels.lightning.tiles import TILES, Tiles
 from tests.interpreter import needs_pallas, race_free
 
@@ -187,6 +187,19 @@ def test_xla_takes_any_length_and_width(tokens, dim):
 @pytest.mark.parametrize("version", [XLA, XLA_F16, PALLAS, PALLAS_F16])
 def test_decode_matches_the_recurrence_in_place_forked_fresh_and_padded(version):
     check_decode(version.dtype, functools.partial(version, lightning_decode))
+
+
+@pytest.mark.parametrize("version", [XLA, PALLAS])
+def test_decode_from_the_projections_of_some_of_the_heads(version):
+    *_, slopes, pool = draw(2, version.dtype, slopes=(0.8, 0.001), rows=3)
+    projected, indices = np.float32(np.random.default_rng(1).normal(size=(2, 1024))), table((0, 2), (-1, 1))
+    qkv = np.float64(projected[:, :768]).reshape(2, 2, 3, 128).transpose(2, 0, 1, 3)
+    q, k, v = (qkv / (1 + np.exp(-qkv))).astype(jnp.dtype(version.dtype))
+    expected = recurrence(q, k, v, slopes, pool, range(2), [1, 1], *indices)
+    arguments = projected, np.float32([9, 9, *slopes]), np.int32(2), pool, *indices, version.dtype
+    *actual, squares = version(activate_and_decode, *arguments)
+    assert_results(actual, expected, pool, [1, 2], 1e-5)
+    np.testing.assert_allclose(squares.sum(1), (expected[0] ** 2).sum((1, 2)), rtol=1e-5)
 
 
 def test_the_xla_decode_for_gpus_does_too(monkeypatch):

@@ -38,7 +38,10 @@ def launches(op, tokens, heads):
     function, table = (lightning_prefill, (4, SEQUENCES)) if op == "prefill" else (lightning_decode, (2, tokens))
     with mock.patch.object(mosaic_gpu, "kernel", wraps=mosaic_gpu.kernel) as spy:
         report = build(function, tokens, heads, *table)
-    grids = {call.args[0].__name__.lstrip("_"): call.kwargs["grid"] for call in spy.call_args_list}
+    grids = {
+        call.kwargs.get("kernel_name") or call.args[0].__name__.lstrip("_"): call.kwargs["grid"]
+        for call in spy.call_args_list
+    }
     return {kernel.name: dataclasses.asdict(kernel) | {"grid": grids[kernel.name]} for kernel in report.kernels} | {
         "fusions": report.compiled.as_text().count(" fusion("),
         "temporaries": report.compiled.memory_analysis().temp_size_in_bytes,

@@ -3,22 +3,15 @@
 `python -m tests.pallas_kernels.matmul.test_matmul` prints their errors.
 """
 
-import contextlib
-
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
 
 from pallas_kernels import dispatch
-from pallas_kernels.matmul import MLPWeights, QuantizedWeight, SwiGLU, linear, mlp, routed_mlp
+from pallas_kernels.matmul import MLPWeights, QuantizedWeight, SwiGLU, linear, mlp, routed_mlp, xla
 from pallas_kernels.matmul.tiles import TILES
-from tests.interpreter import needs_pallas, race_free
-from tests.pallas_kernels.forms import gpu_forms
-
-both = pytest.mark.parametrize(
-    "kernels", ["xla", pytest.param("pallas", marks=[pytest.mark.interpreted, needs_pallas])]
-)
+from tests.pallas_kernels.forms import both_versions, gpu_forms, running
 
 BOUND, FP8_PRODUCT_BOUND, FP8_MLP_BOUND = 0.005, 0.03, 0.06
 SILU, CLAMPED = SwiGLU(), SwiGLU(alpha=1.702, limit=1.5, offset=1.0)
@@ -120,7 +113,7 @@ def poisoned(x, experts, weights):
 
 
 def run(op, kernels, *arguments, launches=None, **options):
-    with race_free() if kernels == "pallas" else contextlib.nullcontext() as launched:
+    with running(kernels) as launched:
         out = np.asarray(op(*arguments, kernels=kernels, **options))
     assert out.dtype == np.float32
     assert kernels == "xla" or launches in (None, len(launched))
@@ -140,7 +133,7 @@ ROUTINGS = {
 }
 
 
-@both
+@both_versions
 @pytest.mark.parametrize("routing", ROUTINGS)
 def test_any_routing_is_two_launches_and_nothing_unused_reaches_the_result(routing, kernels):
     arguments = poisoned(draw(37, 128), ROUTINGS[routing], stacks("bfloat16", 128, 192))
@@ -148,7 +141,35 @@ def test_any_routing_is_two_launches_and_nothing_unused_reaches_the_result(routi
     assert error(out, routed_loop(*arguments, SILU)) < BOUND
 
 
-@both
+@both_versions
+@pytest.mark.parametrize(("routing", "count"), [("some elsewhere", 3), ("all on one expert", 3), ("random", 70)])
+def test_a_decode_steps_choices_are_sorted_and_rounded_in_one_launch_more(routing, count, kernels):
+    experts = ROUTINGS[routing][:12] * (count // 3 + 10 * (count > 64))
+    x, *rest = poisoned(draw(12, 128), experts, stacks("bfloat16", 128, 64, count))
+    out = run(routed_mlp, kernels, np.float32(x), *rest, total_experts=4 * count, dtype=x.dtype, launches=3)
+    assert error(out, routed_loop(x, *rest, SILU)) < BOUND
+
+
+@both_versions
+def test_a_narrow_projection_is_the_float32_one_rounded(kernels):
+    x, weight = draw(8, 256), one(stacks(FP8, 256, 256).up)
+    with running(kernels):
+        wide, narrow = jax.device_get([linear(x, weight, kernels=kernels, narrow=each) for each in (False, True)])
+    assert narrow.dtype == x.dtype
+    np.testing.assert_allclose(np.float32(narrow), wide, rtol=2**-8, atol=1e-5)
+
+
+def test_amds_grouped_product_has_no_loop(monkeypatch):
+    monkeypatch.setattr(xla, "has_grouped_product", lambda: True)
+    x, experts, routing_weights, _ = poisoned(
+        draw(37, 128), ROUTINGS["some elsewhere"], weights := stacks("bfloat16", 128, 64)
+    )
+    arguments = x, experts, routing_weights, weights
+    assert error(run(routed_mlp, "xla", *arguments), routed_loop(*arguments, SILU)) < BOUND
+    assert "while" not in str(jax.make_jaxpr(routed_mlp)(*arguments))
+
+
+@both_versions
 def test_no_choice_in_the_stack_gives_zeros(kernels):
     arguments = poisoned(draw(37, 128), np.full((37, 2), -1), stacks("bfloat16", 128, 192))
     assert not run(routed_mlp, kernels, *arguments, total_experts=12).any()
@@ -163,7 +184,7 @@ FORMATS = {
 }
 
 
-@both
+@both_versions
 @pytest.mark.parametrize("name", FORMATS)
 def test_every_format_with_the_clamped_activation(name, kernels):
     dtype, experts, hidden, width = FORMATS[name]
@@ -171,7 +192,7 @@ def test_every_format_with_the_clamped_activation(name, kernels):
     assert error(run(routed_mlp, kernels, *arguments, CLAMPED), routed_loop(*arguments, CLAMPED)) < BOUND
 
 
-@both
+@both_versions
 def test_fp8_activations_in_large_tiles_on_a_device_with_some_of_the_experts(kernels):
     experts = np.random.default_rng(0).choice([0, 2, 9], (301, 2), p=[0.25, 0.05, 0.7])
     x = draw(301, 256)
@@ -182,7 +203,7 @@ def test_fp8_activations_in_large_tiles_on_a_device_with_some_of_the_experts(ker
     assert BOUND < error(out, routed_loop(*arguments, SILU)) < FP8_MLP_BOUND
 
 
-@both
+@both_versions
 @pytest.mark.parametrize("fp8_activations", [False, True])
 def test_a_narrow_dense_mlp_that_is_split_along_its_columns(fp8_activations, kernels):
     x, weights = draw(3, 384), one(stacks(FP8, 384, 64))
@@ -190,14 +211,14 @@ def test_a_narrow_dense_mlp_that_is_split_along_its_columns(fp8_activations, ker
     assert error(out, mlp_loop(x, weights, CLAMPED, (128, 64) if fp8_activations else None)) < BOUND
 
 
-@both
+@both_versions
 @pytest.mark.parametrize(("name", "tokens", "rows"), [("MXFP8", 1, 64), ("NVFP4", 259, 256)])
 def test_a_quantized_projection(name, tokens, rows, kernels):
     x, weight = draw(tokens, 512), one(stacks(name, 512, rows, 1).up)
     assert error(run(linear, kernels, x, weight, launches=1), np.float64(x) @ exact(weight).T) < BOUND
 
 
-@both
+@both_versions
 def test_a_projection_of_fp8_activations_is_within_half_a_step_of_each(kernels):
     x, weight = draw(50, 256), one(stacks(FP8, 256, 256).up)
     out, x, weight = run(linear, kernels, x, weight, fp8_activations=True), np.float64(x), exact(weight)
@@ -205,7 +226,7 @@ def test_a_projection_of_fp8_activations_is_within_half_a_step_of_each(kernels):
     assert (np.abs(out - x @ weight.T) < np.abs(x) @ np.abs(weight).T / 16).all()
 
 
-@both
+@both_versions
 def test_the_gradient_matches_the_loops_finite_differences(kernels):
     x, experts, routing_weights, weights = poisoned(draw(37, 128), ROUTINGS["random"], stacks("bfloat16", 128, 192))
     d_out = np.random.default_rng(0).normal(size=x.shape)
