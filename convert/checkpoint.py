@@ -4,8 +4,9 @@ import logging
 import os
 from collections.abc import Callable, Mapping
 from concurrent.futures import Executor, ThreadPoolExecutor
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
+from typing import Self
 
 import jax
 
@@ -13,6 +14,7 @@ from convert.config.dialects import parse_config
 from convert.config.generation import GenerationConfig, read_generation_config
 from convert.config.json_object import JsonObject
 from convert.config.model import ModelConfig
+from convert.config.quantization import as_fp8
 from convert.errors import CheckpointError, first_few
 from convert.hf.files import read_raw_config
 from convert.hf.hub import local_folder, locate_headers
@@ -22,6 +24,7 @@ from convert.io.files import StrPath
 from convert.lora.adapters import AdaptedWeights
 from convert.orbax.identity import tensor_checksums
 from convert.orbax.reading import MANIFEST_FILE, OrbaxWeights, check_small_files, is_orbax, read_manifest
+from convert.tensors.quantizing import Fp8Weights
 from convert.tensors.specs import Index, TensorSpec
 from convert.tensors.weights import Weights, fingerprint
 
@@ -46,6 +49,11 @@ class Checkpoint:
     @property
     def tensors(self) -> Mapping[str, TensorSpec]:
         return self._weights.tensors
+
+    def quantized(self) -> Self:
+        """The same model, whose weights become FP8 blocks as they are read."""
+        config = as_fp8(self.config)
+        return replace(self, config=config, _weights=Fp8Weights(self._weights, config))
 
     def read(self, shardings: Mapping[str, jax.sharding.Sharding]) -> dict[str, jax.Array]:
         """Loads the named tensors in their stored dtypes. Each device is given only its own slice."""

@@ -3,7 +3,7 @@
 import logging
 import os
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Self
 
@@ -11,13 +11,14 @@ from convert.checkpoint import open_checkpoint
 from convert.config.dialects import parse_config
 from convert.config.generation import GenerationConfig, read_generation_config
 from convert.config.model import ModelConfig
+from convert.config.quantization import as_fp8
 from convert.errors import CheckpointError
 from convert.hf.files import read_raw_config
 from convert.hf.hub import locate_settings, refuse_revision
 from convert.io.files import StrPath, read_json
 from convert.orbax.reading import check_small_files, is_orbax, read_manifest
 from convert.tensors.specs import TensorSpec
-from convert.tensors.table import expected_tensors
+from convert.tensors.table import expected_tensors, quantized_tensors
 
 logger = logging.getLogger(__name__)
 
@@ -34,6 +35,11 @@ class Metadata:
     def of(cls, config: ModelConfig) -> Self:
         """Of a bfloat16 release with this config."""
         return cls(config, expected_tensors(config), GenerationConfig(), None)
+
+    def quantized(self) -> Self:
+        """As it would be in FP8 blocks."""
+        config = as_fp8(self.config)
+        return replace(self, config=config, tensors=quantized_tensors(config, self.tensors))
 
 
 def open_metadata(source: StrPath, revision: str | None = None) -> Metadata:

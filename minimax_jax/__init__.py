@@ -1,7 +1,7 @@
 """The MiniMax language models in JAX. The names below are the public interface; the modules behind them are not."""
 
 from convert import CheckpointError
-from minimax_jax.config.sampling import SamplingParams
+from minimax_jax.config.sampling import SamplingParams, StructuredOutputsParams
 from minimax_jax.engine.sampler import sample
 from minimax_jax.errors import InputError
 from minimax_jax.functional import Cache, decode_step, generate, init_cache, prefill
@@ -23,6 +23,7 @@ __all__ = [
     "MiniMax",
     "RequestOutput",
     "SamplingParams",
+    "StructuredOutputsParams",
     "TrainingStep",
     "decode_step",
     "finetune",

@@ -15,6 +15,11 @@ class InputError(ValueError):
 class ContextLengthError(InputError):
     """A prompt that does not fit the model's context."""
 
+    def __init__(self, message: str, tokens: tuple[int, int] | None = None) -> None:
+        super().__init__(message)
+        self.tokens = tokens
+        """The prompt's, if they were counted, and the most that fit."""
+
 
 def check_integer(name: str, value: Any, *, least: int) -> None:
     if isinstance(value, bool) or not isinstance(value, numbers.Integral) or int(value) < least:

@@ -12,10 +12,12 @@ from jaxtyping import Float32
 from convert.io.files import StrPath
 from minimax_jax.chat.messages import Message
 from minimax_jax.chat.parser import parse_reply
+from minimax_jax.chat.template import with_endings
 from minimax_jax.chat.turn import Turn
 from minimax_jax.config.declaring import takes
-from minimax_jax.config.engine import HostOptions, Limits, LoadOptions, RequestOptions
+from minimax_jax.config.engine import HostOptions, Limits, LoadOptions, RequestOptions, SourceOptions
 from minimax_jax.config.sampling import SamplingParams
+from minimax_jax.config.vllm import VllmOptions
 from minimax_jax.distributed import join
 from minimax_jax.engine.core import Engine
 from minimax_jax.engine.requests import Prompt, Request, Requests
@@ -23,6 +25,7 @@ from minimax_jax.engine.sizing import log_capacity
 from minimax_jax.engine.stream import TextStream
 from minimax_jax.errors import InputError
 from minimax_jax.loading.prepare import prepare
+from minimax_jax.loading.tokenizers import read_template
 from minimax_jax.outputs import RequestOutput
 from minimax_jax.runtime import enable_compilation_cache, request_memory_pool
 
@@ -32,15 +35,16 @@ Params = SamplingParams | Sequence[SamplingParams] | None
 class LLM:
     """A model behind a continuously batching engine. Use it from one thread at a time."""
 
-    @takes(LoadOptions, Limits, RequestOptions, HostOptions)
+    @takes(LoadOptions, SourceOptions, Limits, RequestOptions, HostOptions, VllmOptions)
     def __init__(self, model: StrPath, **options: Any) -> None:
         """`model` is an Orbax folder, a Hugging Face folder or a Hub id."""
         loading, limits, seed = LoadOptions.among(options), Limits.among(options), RequestOptions.among(options).seed
+        VllmOptions.among(options).log()
         pool_fraction = request_memory_pool(limits.gpu_memory_utilization)
         enable_compilation_cache()
         hosts = join(HostOptions.among(options))
         with hosts.together():
-            prepared = prepare(model, loading, limits, hosts)
+            prepared = prepare(model, loading, limits, hosts, files=SourceOptions.among(options))
             source, tokenizer, capacity = prepared.source, prepared.tokenizer, prepared.capacity
             assert capacity is not None
             self._requests = Requests(source, capacity, tokenizer, seed)
@@ -48,6 +52,7 @@ class LLM:
             self._check_before_loading()
 
             module = prepared.load(for_engine=True, compile_ahead=self._compiles_ahead())
+            self._requests.vocabulary = module.vocabulary
             log_capacity(module, limits, capacity, pool_fraction)
             self._engine = Engine(module, tokenizer, capacity, hosts)
 
@@ -83,10 +88,12 @@ class LLM:
         """In a process other than 0, do this host's share of every step. It returns when process 0 ends."""
         self._engine.runner.follow()
 
-    def generate(self, prompts: Prompt | Sequence[Prompt], sampling_params: Params = None) -> list[RequestOutput]:
+    def generate(
+        self, prompts: Prompt | Sequence[Prompt], sampling_params: Params = None, *, use_tqdm: object = True
+    ) -> list[RequestOutput]:
         """Continue each prompt, under one `SamplingParams` or one each. All are checked before any runs."""
         prompts = [prompts] if isinstance(prompts, str | Mapping) else list(prompts)
-        return self._finish(self._requests.completion, prompts, sampling_params)
+        return self._finish(self._requests.completion, prompts, sampling_params, use_tqdm)
 
     def chat(
         self,
@@ -94,13 +101,19 @@ class LLM:
         sampling_params: Params = None,
         tools: Sequence[Mapping[str, Any]] | None = None,
         *,
+        use_tqdm: object = True,
+        chat_template: StrPath | None = None,
+        add_generation_prompt: bool | None = None,
+        continue_final_message: bool = False,
         chat_template_kwargs: Mapping[str, Any] | None = None,
     ) -> list[RequestOutput]:
         """Write the assistant's next turn in one conversation, or in each of a list of them."""
         several = isinstance(messages, Sequence) and messages and isinstance(messages[0], list | tuple)
         conversations: Any = messages if several else [messages]
-        make = functools.partial(self._requests.chat, tools=tools, variables=chat_template_kwargs)
-        return self._finish(make, conversations, sampling_params)
+        variables = with_endings(chat_template_kwargs or {}, add_generation_prompt, continue_final_message)
+        source = None if chat_template is None else read_template(chat_template)
+        make = functools.partial(self._requests.chat, tools=tools, variables=variables, source=source)
+        return self._finish(make, conversations, sampling_params, use_tqdm)
 
     def parse_reply(
         self,
@@ -125,12 +138,15 @@ class LLM:
         self._engine.finish([self._requests.scored(token_ids, chunk_size, rows)])
         return np.stack(rows)
 
-    def _finish(self, make: Callable[..., Request], prompts: Sequence[Any], given: Params) -> list[RequestOutput]:
+    def _finish(
+        self, make: Callable[..., Request], prompts: Sequence[Any], given: Params, use_tqdm: object
+    ) -> list[RequestOutput]:
         params = list(given) if isinstance(given, Sequence) else [given] * len(prompts)
         if len(params) != len(prompts):
             raise InputError(
                 f"There are {len(prompts)} prompts but {len(params)} SamplingParams. Give one, or one each."
             )
         requests = [make(f"Prompt {index}", prompt, params[index]) for index, prompt in enumerate(prompts)]
-        self._engine.finish([sequence for request in requests for sequence in request.sequences])
+        sequences = [sequence for request in requests for sequence in request.sequences]
+        self._engine.finish(sequences, show_progress=bool(use_tqdm) and len(sequences) > 1)
         return [request.result(next(self._request_ids)) for request in requests]

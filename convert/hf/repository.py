@@ -8,19 +8,22 @@ import json
 import os
 import re
 import uuid
-from collections.abc import Iterable
-from contextlib import suppress
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, suppress
+from contextvars import ContextVar
 from functools import partial
 from pathlib import Path
 
 from convert.errors import CheckpointError
 from convert.hf.files import COMPANION_FILES, CONFIG_FILE
 from convert.hf.shards import INDEX_FILE, ShardTensor, describe_tensor
+from convert.io.files import StrPath
 from convert.io.workers import workers
 
 SMALL_FILES = (CONFIG_FILE, INDEX_FILE, *COMPANION_FILES)
 _COMMIT = re.compile(r"[0-9a-f]{40}")
 _TIMEOUT_SECONDS = 10
+_download_dir: ContextVar[StrPath | None] = ContextVar("download_dir", default=None)
 
 
 class Unreachable(Exception):
@@ -30,7 +33,17 @@ class Unreachable(Exception):
 def cache_folder() -> Path:
     from huggingface_hub import constants
 
-    return Path(constants.HF_HUB_CACHE).absolute()
+    return Path(_download_dir.get() or constants.HF_HUB_CACHE).expanduser().absolute()
+
+
+@contextmanager
+def downloading_to(folder: StrPath | None) -> Iterator[None]:
+    """The repositories that are opened in the block have their cache there."""
+    before = _download_dir.set(folder)
+    try:
+        yield
+    finally:
+        _download_dir.reset(before)
 
 
 class Repository:
@@ -83,7 +96,11 @@ class Repository:
 
         try:
             with workers() as pool:
-                list(pool.map(partial(hf_hub_download, self.name, revision=snapshot.name), files))
+                list(
+                    pool.map(
+                        partial(hf_hub_download, self.name, revision=snapshot.name, cache_dir=self._cache.parent), files
+                    )
+                )
         except _failures() as error:
             raise self._failed(error) from error
 
@@ -114,7 +131,7 @@ class Repository:
         """The revision's snapshot as the cache knows it, unless a small file is known to be missing."""
         from huggingface_hub import snapshot_download
 
-        wanted = {"revision": self.revision, "allow_patterns": list(SMALL_FILES)}
+        wanted = {"revision": self.revision, "allow_patterns": list(SMALL_FILES), "cache_dir": self._cache.parent}
         try:
             snapshot = Path(snapshot_download(self.name, local_files_only=True, **wanted))  # type: ignore[call-overload]
             # Other programs fill this cache too, and leave no such list.

@@ -1,33 +1,38 @@
-"""The grammar of a whole reply, from `response_format` and `tool_choice`. The reasoning before it stays free."""
+"""The grammar of a whole reply, from what it must be and what it may call. The reasoning before it stays free."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import NamedTuple
 
 from minimax_jax.chat.turn import Turn
+from minimax_jax.config.sampling import StructuredOutputsParams
 from minimax_jax.errors import InputError
-from minimax_jax.structured.lark import ANY, Grammar, either, escape, literal
+from minimax_jax.structured.lark import Grammar, either, escape, literal
 from minimax_jax.structured.schema import Function
+from minimax_jax.structured.strings import ANY
 
 # M2 ends its reasoning with a blank line, and then begins its calls on a new one.
 _BLANK_LINES = r"/\n{1,3}/?"
 
 
-def json_grammar(schema: dict[str, Any]) -> str:
-    grammar = Grammar()
-    return grammar.finish(grammar.json(schema))
+class ToolChoice(NamedTuple):
+    functions: Sequence[Function] = ()
+    """Those that may be called."""
+    must_call: bool = False
+    several: bool = True
 
 
-def chat_grammar(
-    turn: Turn, schema: dict[str, Any] | None, functions: Sequence[Function], *, must_call: bool, several: bool
-) -> str | None:
+FREE = ToolChoice()
+
+
+def reply_grammar(turn: Turn, wanted: StructuredOutputsParams | None, choice: ToolChoice) -> str | None:
     """None if the request leaves the reply free."""
-    grammar, format = Grammar(), turn.format
-    if schema is None and not must_call and (not functions or (several and not any(f.strict for f in functions))):
+    grammar, format, (functions, must_call, several) = Grammar(), turn.format, choice
+    if wanted is None and not must_call and (not functions or (several and not any(f.strict for f in functions))):
         return None
     if functions and not format.calls:
         raise InputError("This model's chat template has no format for tool calls, so they cannot be constrained.")
 
-    answers = [] if schema is None or must_call else [grammar.json(schema)]
+    answers = [] if wanted is None or must_call else [grammar.answer(wanted)]
     if functions:
         calls = format.calls_grammar(either(format.call_grammar(grammar, each) for each in functions), several)
         if not answers and not must_call:

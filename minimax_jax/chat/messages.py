@@ -158,6 +158,14 @@ def _tool_call(index: int, call: Any, format: ReplyFormat) -> dict[str, Any]:
         ) from error
 
 
+def read_arguments(written: str) -> dict[str, Any]:
+    """Whole or cut off. Anything else is a `ValueError` or a `TypeError`."""
+    try:
+        return {**json.loads(written or "{}")}
+    except ValueError:
+        return _complete(written)
+
+
 def _complete(unfinished: str) -> dict[str, Any]:
     """A JSON object that `max_tokens` cut off, with all that was begun closed. A key that has no value is left out."""
     closers: list[str] = []

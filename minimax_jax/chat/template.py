@@ -3,12 +3,13 @@
 import contextlib
 import functools
 import re
+import secrets
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import jinja2
 
-from minimax_jax.chat import jinja_source
+from minimax_jax.chat import jinja_source, thinking
 from minimax_jax.chat.control_tokens import ControlTokens, unescape
 from minimax_jax.chat.formats import detect_format
 from minimax_jax.chat.messages import Entry, Message, merge_instructions, read_messages
@@ -27,19 +28,22 @@ CHARACTERS_A_TOKEN, CHARACTERS_ALWAYS_TAKEN = 32, 2**20
 
 _STEPS, _STEPS_A_CHARACTER = 200_000, 10
 _TEMPLATE_ERRORS = (jinja2.TemplateError, TypeError, ArithmeticError, RecursionError)
+_END = "e" + secrets.token_hex(8)
 _PROBES = re.compile(rf"{PROBE}-(\d+)")
 
 
 class ChatTemplate:
     """Templates drop in silence what they do not expect, so they are probed to learn what they read."""
 
-    def __init__(self, tokenizer: Tokenizer, max_tokens: int) -> None:
-        if not tokenizer.pretrained.chat_template:
+    def __init__(self, tokenizer: Tokenizer, max_tokens: int, source: str | None = None) -> None:
+        """`source` takes the place of the tokenizer's own template."""
+        if not (source or tokenizer.pretrained.chat_template):
             raise InputError(
                 "This checkpoint has no chat template. Give a plain prompt: `LLM.generate`, or `generate --raw`."
             )
         self._tokenizer, self._pretrained, self._max_tokens = tokenizer, tokenizer.pretrained, max_tokens
-        source = str(tokenizer.pretrained.chat_template)
+        self._source = functools.partial(tokenizer.pretrained.get_chat_template, source)
+        source = str(source or tokenizer.pretrained.chat_template)
         self.format = detect_format(source)
         self.control = ControlTokens(tokenizer, source + " ".join(self.format.tags))
         self._roles: dict[str, str] = {}
@@ -56,21 +60,29 @@ class ChatTemplate:
         entries = [each._replace(role=self._role(each.role)) for each in read_messages(messages, self.format)]
         self._tokenizer.check_size("The chat", "".join(each.text for each in entries), self._max_tokens)
         try:
-            tools, variables = self.control.escape([tools, self._settings(tools, variables)], compared=True)
+            variables, mode = self._settings(tools, variables)
+            if continued := variables.pop("continue_final_message", False):
+                entries = _mark_the_end(entries, variables)
+            tools, variables = self.control.escape([tools, variables], compared=True)
             apply = functools.partial(self._apply, steps=size * _STEPS_A_CHARACTER, **variables)
             entries = self._readable(entries, functools.partial(apply, tools=tools))
             if tools and apply([self._hello], tools=tools) == apply([self._hello]):
                 raise InputError("This model's chat template has no place for tools. Leave them out.")
-            return apply(list(map(self._adapt, entries)), tools=tools)
+            prompt = apply(list(map(self._adapt, entries)), tools=tools)
+            if continued and _END not in prompt:
+                raise InputError("This model's chat template drops the last message, so it cannot be continued.")
+            if not variables.get("add_generation_prompt", True):
+                return prompt.partition(_END)[0]
+            return thinking.steer(prompt, mode, self.format)
         except _TEMPLATE_ERRORS as error:
             raise InputError(f"The chat template refused these messages: {unescape(str(error)):.500}") from error
 
-    def _settings(self, tools: Any, variables: Mapping[str, Any]) -> dict[str, Any]:
-        known = jinja_source.settings(self._pretrained.get_chat_template(tools=tools or None)) - set(RESERVED)
-        variables = self.format.settings(variables, known)
-        if unknown := variables.keys() - known - {"add_generation_prompt"}:
+    def _settings(self, tools: Any, variables: Mapping[str, Any]) -> tuple[dict[str, Any], str]:
+        known = jinja_source.settings(self._source(tools=tools or None)) - set(RESERVED)
+        variables, mode = thinking.settle(variables, known, self.format)
+        if unknown := variables.keys() - known - {"add_generation_prompt", "continue_final_message"}:
             raise InputError(f"chat_template_kwargs has {min(unknown)!r:.80}, which is no setting of this template.")
-        return variables
+        return variables, mode
 
     def _readable(self, entries: list[Entry], apply: Callable[..., str]) -> list[Entry]:
         """The messages, arranged so that the template drops none. A number stands in for each one's text."""
@@ -92,7 +104,7 @@ class ChatTemplate:
         return entries
 
     def _apply(self, messages: list[Message], /, tools: Any = None, steps: int = 0, **variables: Any) -> str:
-        source = jinja_source.limited(self._pretrained.get_chat_template(tools=tools or None))
+        source = jinja_source.limited(self._source(tools=tools or None))
         variables = {"add_generation_prompt": True, jinja_source.MOST_STEPS: _STEPS + steps, **variables}
         return self._pretrained.apply_chat_template(
             messages, tools=tools or None, chat_template=source, tokenize=False, **variables
@@ -173,3 +185,18 @@ class ChatTemplate:
             kept = self.format.calls if is_block_of_calls(self.format, block) else ()
             pieces += [self.control.escape(before), self.control.escape(block, but=kept)]
         return "".join(pieces) + self.control.escape(text)
+
+
+def with_endings(variables: Mapping[str, Any], add_generation_prompt: bool | None, continued: bool) -> dict[str, Any]:
+    """vLLM takes these two settings as arguments of their own too."""
+    given = {"add_generation_prompt": add_generation_prompt, "continue_final_message": continued or None}
+    return {name: value for name, value in given.items() if value is not None} | dict(variables)
+
+
+def _mark_the_end(entries: list[Entry], variables: dict[str, Any]) -> list[Entry]:
+    """The prompt is cut at the mark, so that the reply goes on from the last message's text."""
+    if variables.setdefault("add_generation_prompt", False):
+        raise InputError("continue_final_message needs add_generation_prompt to be false.")
+    if (last := entries[-1]).calls:
+        raise InputError("The last message has tool calls, so its text cannot be continued. Add their results.")
+    return [*entries[:-1], last._replace(text=last.text + _END)]

@@ -12,6 +12,7 @@ from convert import CheckpointError
 from minimax_jax.cli.conversion import convert, export
 from minimax_jax.cli.demo import demo
 from minimax_jax.cli.generation import chat, generate
+from minimax_jax.cli.help import GroupedCommand
 from minimax_jax.cli.planning import plan
 from minimax_jax.cli.serving import serve
 from minimax_jax.cli.training import finetune
@@ -20,9 +21,17 @@ from minimax_jax.errors import InputError
 
 PACKAGES = ("convert", "minimax_jax", "pallas_kernels")
 
-app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
+_AS_IN_VLLM = {"token_normalize_func": lambda name: name.replace("_", "-")}
+
+app = typer.Typer(
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+    context_settings=_AS_IN_VLLM,
+)
 for command in (demo, convert, generate, chat, serve, plan, verify, finetune, export):
-    app.command()(command)
+    app.command(cls=GroupedCommand, short_help=command.__doc__)(command)
 
 
 def _show_version(asked: bool) -> None:

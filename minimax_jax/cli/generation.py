@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import itertools
 import logging
 import sys
 from collections.abc import Iterator
@@ -10,12 +11,18 @@ from typing import Annotated, Any
 import typer
 
 from minimax_jax.chat.parser import Part
-from minimax_jax.cli.options import EngineFlags, Given, HostFlags, Model, SamplingFlags, expand_flags
+from minimax_jax.cli.options import EngineFlags, Given, HostFlags, Model, SamplingFlags, SourceFlags, expand_flags
 from minimax_jax.config.sampling import SamplingParams
 from minimax_jax.errors import InputError
 from minimax_jax.llm import LLM
 
 logger = logging.getLogger(__name__)
+
+_HELP = """/clear     forgets the conversation
+/exit      leaves, as Ctrl-D does
+Ctrl-C     stops a reply, or drops what you have typed
+Alt-Enter  starts a new line in a message
+Up, Down   bring back earlier messages"""
 
 Conversation = list[dict[str, Any]]
 System = Annotated[str | None, typer.Option(help="A system message.", show_default=False)]
@@ -25,6 +32,7 @@ System = Annotated[str | None, typer.Option(help="A system message.", show_defau
 def generate(
     model: Model,
     engine: EngineFlags,
+    files: SourceFlags,
     sampling: SamplingFlags,
     hosts: HostFlags,
     prompt: Annotated[
@@ -35,22 +43,29 @@ def generate(
 ) -> None:
     """Stream the reply to one prompt."""
     if hosts.get("process_id"):
-        return LLM(model, **engine, **hosts).follow()
+        return LLM(model, **engine, **files, **hosts).follow()
     prompt = sys.stdin.read().removeprefix("\ufeff") if prompt == "-" else prompt
     check_prompt(prompt)
     if raw and system is not None:
         raise InputError("--system needs the chat template, which --raw turns off. Use one or the other.")
     request = prompt if raw else [*_opening(system), {"role": "user", "content": prompt}]
-    llm = start(model, engine | hosts, request, sampling)
+    llm = start(model, engine | files | hosts, request, sampling)
     show_reply(llm, request, dataclasses.replace(llm.get_default_sampling_params(), **sampling), parsed=False)
 
 
 @expand_flags
-def chat(model: Model, engine: EngineFlags, sampling: SamplingFlags, hosts: HostFlags, system: System = None) -> None:
+def chat(
+    model: Model,
+    engine: EngineFlags,
+    files: SourceFlags,
+    sampling: SamplingFlags,
+    hosts: HostFlags,
+    system: System = None,
+) -> None:
     """Talk to a model, a line a turn."""
     if hosts.get("process_id"):
-        return LLM(model, **engine, **hosts).follow()
-    llm = start(model, engine | hosts, [*_opening(system), {"role": "user", "content": "Hi"}], sampling)
+        return LLM(model, **engine, **files, **hosts).follow()
+    llm = start(model, engine | files | hosts, [*_opening(system), {"role": "user", "content": "Hi"}], sampling)
     converse(llm, dataclasses.replace(llm.get_default_sampling_params(), **sampling), _opening(system))
 
 
@@ -95,8 +110,11 @@ def converse(llm: LLM, params: SamplingParams, messages: Conversation) -> None:
     """Answer each line of stdin. At a terminal, a turn that fails or is interrupted is dropped and the rest is kept."""
     interactive = sys.stdin.isatty()
     if interactive:
-        logger.info("/clear forgets the conversation, Ctrl-C stops a reply, and /exit or Ctrl-D leaves.")
-    for line in _lines(interactive):
+        logger.info("/help lists the commands, and Ctrl-D leaves.")
+    for line in itertools.takewhile("/exit".__ne__, filter(str.strip, _typed() if interactive else _piped())):
+        if line == "/help":
+            logger.info(_HELP)
+            continue
         if line == "/clear":
             messages = [message for message in messages if message["role"] == "system"]
             continue
@@ -109,19 +127,26 @@ def converse(llm: LLM, params: SamplingParams, messages: Conversation) -> None:
             logger.warning("\n%s", str(error) or "Stopped.")
 
 
-def _lines(interactive: bool) -> Iterator[str]:
-    if interactive:
-        with contextlib.suppress(ImportError):
-            import readline  # noqa: F401  (importing it gives `input` editing and history)
+def _typed() -> Iterator[str]:
+    """What is pasted is one message, however many lines it has. The history is kept in memory only."""
+    from prompt_toolkit import PromptSession
+    from prompt_toolkit.key_binding import KeyBindings
+    from prompt_toolkit.output import create_output
+
+    keys = KeyBindings()
+    keys.add("escape", "enter")(lambda event: event.current_buffer.newline(copy_margin=False))
+    session: Any = PromptSession("> ", key_bindings=keys, output=create_output(always_prefer_tty=True))
     while True:
         try:
-            line = input("> " if interactive and sys.stdout.isatty() else "").removeprefix("\ufeff").rstrip("\r")
+            yield session.prompt()
+        except KeyboardInterrupt:
+            logger.info("The conversation is kept. /exit or Ctrl-D leaves.")
         except EOFError:
             return
-        if line == "/exit":
-            return
-        if line.strip():
-            yield line
+
+
+def _piped() -> Iterator[str]:
+    return (line.removeprefix("\ufeff").rstrip("\r\n") for line in sys.stdin)
 
 
 def _opening(system: str | None) -> Conversation:

@@ -9,7 +9,7 @@ from typing import Annotated, Any
 import typer
 
 from minimax_jax.config.declaring import Options, fields_of
-from minimax_jax.config.engine import HostOptions, Limits, LoadOptions
+from minimax_jax.config.engine import HostOptions, Limits, LoadOptions, SourceOptions
 from minimax_jax.config.sampling import SamplingParams
 
 Given = dict[str, Any]
@@ -46,10 +46,10 @@ def _flag_type(field: dataclasses.Field) -> Any:
 
 # A command runs one reply at a time, and more slots would only take memory from its context.
 EngineFlags = Annotated[Given, Flags(LoadOptions, Limits, max_num_seqs=1)]
+SourceFlags = Annotated[Given, Flags(SourceOptions)]
 HostFlags = Annotated[Given, Flags(HostOptions)]
-SamplingFlags = Annotated[
-    Given, Flags(SamplingParams, without=("n", "logprobs", "prompt_logprobs", "skip_special_tokens"), max_tokens=1024)
-]
+_ONLY_IN_PYTHON = ("n", "logprobs", "prompt_logprobs", "skip_special_tokens", "logit_bias", "structured_outputs")
+SamplingFlags = Annotated[Given, Flags(SamplingParams, without=_ONLY_IN_PYTHON, max_tokens=1024)]
 RevisionFlag = Annotated[Given, Flags(LoadOptions, without=vars(LoadOptions()).keys() - {"revision"})]
 
 

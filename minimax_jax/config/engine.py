@@ -1,5 +1,7 @@
 """The options of `LLM`, and of every command that loads or plans a model."""
 
+import contextlib
+import json
 import numbers
 import os
 import re
@@ -11,6 +13,7 @@ from typing import Literal
 import jax.numpy as jnp
 from jax.typing import DTypeLike
 
+from convert.io.files import StrPath
 from minimax_jax.config.declaring import Options, option
 from minimax_jax.config.dtypes import cache_dtype, model_dtype
 from minimax_jax.errors import InputError, check_choice
@@ -18,6 +21,8 @@ from pallas_kernels.dispatch import Kernels
 
 LoadFormat = Literal["auto", "dummy"]
 KEY_VARIABLE = "MINIMAX_JAX_API_KEY"
+PARSERS = {"minimax": "M1", "minimax_m2": "M2", "minimax_m2_append_think": "M2", "minimax_m3": "M3"}
+"""The reply format that each of vLLM's parsers reads."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -38,6 +43,21 @@ class LoadOptions(Options):
         model_dtype(self.dtype, auto=jnp.float32)
         check_choice("kernels", self.kernels, typing.get_args(Kernels))
         check_choice("load_format", self.load_format, typing.get_args(LoadFormat))
+
+
+@dataclass(frozen=True, kw_only=True)
+class SourceOptions(Options):
+    """How an engine takes a checkpoint's files."""
+
+    title = "Files"
+    tokenizer: StrPath | None = option(None, "A folder or a Hub id with the tokenizer.", "the model's")
+    chat_template: StrPath | None = option(None, "A Jinja template, or its file.", "the tokenizer's")
+    download_dir: StrPath | None = option(None, "Where downloads from the Hub go.", "the Hub's cache")
+    quantization: str | None = option(None, "fp8 quantizes on loading, and so does experts_int8.", "as stored")
+
+    def __post_init__(self) -> None:
+        if self.quantization is not None:
+            check_choice("quantization", self.quantization, ("fp8", "experts_int8"))
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -90,9 +110,22 @@ class ServerOptions(Options):
     max_queued: int = option(1024, "Sequences that may wait, beyond those that can run.", least=0)
     max_request_bytes: int = option(2**25, "The largest request.", least=1)
     client_timeout: int = option(20, "Seconds for which a client may stop sending or reading.", least=1)
+    ping_interval: int = option(10, "Seconds of silence in a stream before a keep-alive event.", least=1)
+    reasoning_split: bool = option(True, "Take a chat completion's reasoning out of its content.")
+    default_chat_template_kwargs: str = option("{}", "A JSON object of settings for every chat.")
+    tool_call_parser: str | None = option(None, "vLLM's name for the format, which is only checked.")
+    reasoning_parser: str | None = option(None, "The same. minimax_m2_append_think is --no-reasoning-split.")
+    enable_auto_tool_choice: bool = option(False, "Not needed, since it always holds.")
+    disable_log_requests: bool = option(False, "Leave out the log's line for each request.")
+    disable_log_stats: bool = option(False, "Leave out its periodic line.")
 
     def __post_init__(self) -> None:
         super().__post_init__()
+        if not isinstance(self.chat_template_kwargs, dict):
+            raise InputError("--default-chat-template-kwargs must be a JSON object.")
+        for name in ("tool_call_parser", "reasoning_parser"):
+            if (parser := getattr(self, name)) is not None:
+                check_choice(name, parser, PARSERS)
         if "" in self.api_key:
             raise InputError("--api-key is empty. Give a key, or leave the flag out to ask for none.")
         for origin in self.allowed_origins:
@@ -101,6 +134,15 @@ class ServerOptions(Options):
                     f"--allowed-origins takes * or an origin as browsers send it, such as http://localhost:3000, with "
                     f"no path and in lower case. It cannot be {origin!r}."
                 )
+
+    @property
+    def chat_template_kwargs(self) -> typing.Any:
+        with contextlib.suppress(ValueError):
+            return json.loads(self.default_chat_template_kwargs)
+
+    @property
+    def splits_reasoning(self) -> bool:
+        return self.reasoning_split and self.reasoning_parser != "minimax_m2_append_think"
 
     @property
     def keys(self) -> list[str]:

@@ -1,5 +1,7 @@
 """The engine's loop: plan a step, run it, and hand each sequence its results."""
 
+import contextlib
+import itertools
 from collections.abc import Generator
 from typing import Any, NamedTuple
 
@@ -16,6 +18,7 @@ from minimax_jax.engine.worker.runner import Outputs, Runner
 from minimax_jax.engine.worker.steps import Scores
 from minimax_jax.model.stack import MiniMax
 from minimax_jax.outputs import Logprob, TokenLogprobs
+from minimax_jax.progress import progress_bar
 from minimax_jax.tokenizer import Tokenizer
 
 
@@ -43,23 +46,24 @@ class Engine:
         self._fetch = hosts.fetch
         self._unread: _Launched | None = None
 
-    def finish(self, sequences: list[Sequence]) -> None:
-        for _ in self.run(sequences):
-            pass
+    def finish(self, sequences: list[Sequence], *, show_progress: bool = False) -> None:
+        bar = progress_bar("Generating", len(sequences), show_progress)
+        with bar as report, contextlib.closing(self.run(sequences)) as steps:
+            for done in itertools.accumulate(steps):
+                report(done)
 
-    def run(self, sequences: list[Sequence]) -> Generator[None, None, None]:
-        """Step until these sequences have finished, yielding after each step. Stopping early frees what they hold."""
+    def run(self, sequences: list[Sequence]) -> Generator[int, None, None]:
+        """Step until these have finished, yielding how many each step ends. Stopping early frees what they hold."""
         unfinished = sequences[::-1]
         try:
             for sequence in sequences:
                 self.scheduler.add(sequence)
             while unfinished:
-                if not unfinished[-1].finished:
-                    self.step()
+                gained = [] if unfinished[-1].finished else self.step()
                 while unfinished and unfinished[-1].finished:
                     if failure := unfinished.pop().failure:
                         raise failure
-                yield
+                yield sum(sequence.finished for sequence in gained)
         finally:
             for sequence in reversed(unfinished):
                 self.scheduler.remove(sequence)

@@ -27,10 +27,11 @@ class ReplyText:
         self._skipped = tokenizer.special_ids(turn.format.tags) if tokenizer and params.skip_special_tokens else set()
         self._stream = DecodeStream(skip_special_tokens=False)
         self._tokens: list[int] = []
-        self._closed = False
+        self._closed, self._keeps_stop, self._too_early = False, params.include_stop_str_in_output, params.min_tokens
 
     def add(self, token: int) -> str | None:
         """Decode one more token, and return the stop string that it completes, if any."""
+        self._too_early -= 1
         if self._tokenizer is None or token in self._skipped:
             return None
         self._tokens.append(token)
@@ -39,7 +40,7 @@ class ReplyText:
             self.settled = len(self.text)
             return None
         self._answer.feed(piece)
-        self.settled = max(self.settled, self._answer.position)
+        self.settled = len(self.text) if self._too_early >= 0 else max(self.settled, self._answer.position)
         return self._find_stop() if self._answer.found else None
 
     def close(self) -> None:
@@ -51,7 +52,8 @@ class ReplyText:
     def _find_stop(self) -> str | None:
         """`settled` never goes back, so a whole reply costs one search of the sorted stops for each character."""
         if found := [(start, stop) for stop in self._stops if (start := self.text.find(stop, self.settled)) >= 0]:
-            self.settled, stop = min(found)
+            start, stop = min(found)
+            self.settled = start + len(stop) * self._keeps_stop
             self.text, self._closed = self.text[: self.settled], True
             return stop
         while tail := self.text[self.settled :]:

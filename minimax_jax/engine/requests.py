@@ -4,23 +4,30 @@ import dataclasses
 import functools
 import threading
 from collections.abc import Mapping
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
 from convert.checkpoint import Checkpoint
 from convert.metadata import Metadata
 from minimax_jax.chat.control_tokens import unescape
+from minimax_jax.chat.formats.base import PLAIN, ReplyFormat
+from minimax_jax.chat.grammar import FREE, ToolChoice, reply_grammar
 from minimax_jax.chat.parser import parse_reply
 from minimax_jax.chat.template import ChatTemplate
 from minimax_jax.chat.turn import Turn
-from minimax_jax.config.sampling import SamplingParams
+from minimax_jax.config.sampling import MOST_BIASED, SamplingParams
 from minimax_jax.engine.detokenizer import ReplyText
 from minimax_jax.engine.sequence import Sequence
 from minimax_jax.engine.sizing import Capacity
 from minimax_jax.errors import ContextLengthError, InputError, check_integer, check_token_ids
+from minimax_jax.model.vocabulary import Vocabulary
 from minimax_jax.outputs import RequestMetrics, RequestOutput
+from minimax_jax.structured.bad_words import BadWords
 from minimax_jax.tokenizer import Tokenizer
+
+if TYPE_CHECKING:
+    from minimax_jax.structured.matcher import GrammarCompiler
 
 Prompt = str | Mapping[str, Any]
 """Text, `{"prompt": text}` or `{"prompt_token_ids": ids}`. Either mapping may also have a `"cache_salt"`."""
@@ -54,6 +61,10 @@ class Requests:
         self, source: Metadata | Checkpoint, capacity: Capacity, tokenizer: Tokenizer | None, seed: int | None
     ) -> None:
         self._vocab_size, self._generation = source.config.vocab_size, source.generation
+        self.vocabulary = Vocabulary(self._vocab_size, self._vocab_size)
+        """Loading finds the true one, which grammars need."""
+        self._templates = functools.lru_cache(maxsize=4)(self._make_template)
+        self._compilers = functools.cache(self._make_compiler)
         self._capacity, self._tokenizer = capacity, tokenizer
         self._seeds, self._seeding = np.random.SeedSequence(seed), threading.Lock()
 
@@ -64,9 +75,20 @@ class Requests:
             )
         return self._tokenizer
 
-    @functools.cached_property
+    @property
     def template(self) -> ChatTemplate:
-        return ChatTemplate(self.need_tokenizer(), self._capacity.max_model_len)
+        return self._templates(None)
+
+    def grammars(self, format: ReplyFormat) -> "GrammarCompiler":
+        return self._compilers(format.tags)
+
+    def _make_template(self, source: str | None) -> ChatTemplate:
+        return ChatTemplate(self.need_tokenizer(), self._capacity.max_model_len, source)
+
+    def _make_compiler(self, tags: tuple[str, ...]) -> "GrammarCompiler":
+        from minimax_jax.structured.matcher import GrammarCompiler
+
+        return GrammarCompiler(self.need_tokenizer(), self.vocabulary, tags)
 
     def default_params(self) -> SamplingParams:
         names = ("temperature", "top_p", "top_k", "min_p", "repetition_penalty")
@@ -81,27 +103,45 @@ class Requests:
         params: SamplingParams | None,
         tools: Any = None,
         variables: Mapping[str, Any] | None = None,
+        choice: ToolChoice = FREE,
+        source: str | None = None,
     ) -> Request:
-        """A request for the assistant's next turn."""
-        params, escaped = self._check_params(params), self.template.render(messages, tools, **variables or {})
+        """A request for the assistant's next turn. `source` is a chat template to use in place of the model's."""
+        params = self._check_params(params)
+        return self._request(name, *self.encode_chat(name, messages, tools, variables or {}, source), params, choice)
+
+    def encode_chat(
+        self, name: str, messages: Any, tools: Any, variables: Mapping[str, Any], source: str | None = None
+    ) -> tuple[str, list[int], Turn]:
+        template = self._templates(source)
+        escaped = template.render(messages, tools, **variables)
         self.need_tokenizer().check_size(name, text := unescape(escaped), self._capacity.max_model_len)
-        turn = Turn.after(escaped, self.template.format, tools)
-        return self._request(name, text, self.template.control.encode(escaped), params, turn)
+        turn = Turn.after(escaped, template.format, tools)
+        if variables.get("continue_final_message"):
+            turn = dataclasses.replace(turn, thinking=False)
+        return text, template.control.encode(escaped), turn
 
     def completion(self, name: str, prompt: Prompt, params: SamplingParams | None) -> Request:
         """A request to continue a prompt, which errors call `name`."""
         params, fields = self._check_params(params), dict(prompt) if isinstance(prompt, Mapping) else {"prompt": prompt}
         if not isinstance(salt := fields.pop("cache_salt", ""), str):
             raise InputError(f"The cache_salt of {name} must be a string, not {salt!r:.80}.")
-        request = self._request(name, *self._encode(name, fields), params)
+        request = self._request(name, *self._encode(name, fields), None, params)
         for sequence in request.sequences:
             sequence.cache_salt = salt
         return request
 
     def _request(
-        self, name: str, text: str | None, tokens: Any, params: SamplingParams, turn: Turn | None = None
+        self,
+        name: str,
+        text: str | None,
+        tokens: Any,
+        turn: Turn | None,
+        params: SamplingParams,
+        choice: ToolChoice = FREE,
     ) -> Request:
         tokens, longest = self._check_prompt(name, tokens, room=1), self._capacity.max_model_len
+        constraint = self._constraint(turn or Turn(PLAIN), params, choice)
         with self._seeding:
             seeds = (self._seeds if params.seed is None else np.random.SeedSequence(params.seed)).spawn(params.n)
         sequences = [
@@ -112,12 +152,19 @@ class Requests:
                 max_length=min(len(tokens) + (params.max_tokens or longest), longest),
                 max_chunk=longest,
                 reply=ReplyText(self._tokenizer, params, turn),
+                constraint=constraint and constraint.copy(),
                 logprobs=None if params.logprobs is None else [],
                 prompt_logprobs=None if params.prompt_logprobs is None or index else [None],
             )
             for index, seed in enumerate(seeds)
         ]
         return Request(text, sequences, turn)
+
+    def _constraint(self, turn: Turn, params: SamplingParams, choice: ToolChoice) -> Any:
+        grammar = reply_grammar(turn, params.structured_outputs, choice)
+        matcher = grammar and self.grammars(turn.format).start(grammar, may_stop=not params.ignore_eos)
+        words = params.bad_words
+        return BadWords(words, self.need_tokenizer(), self._vocab_size, matcher) if words else matcher
 
     def streamed(self, prompt: Any, params: SamplingParams | None) -> Request:
         """A request of which only the text will be read, for a prompt or a list of messages."""
@@ -146,8 +193,11 @@ class Requests:
             raise InputError(f"sampling_params must be a SamplingParams, not {type(params).__name__}.")
         # A copy is checked afresh, and is safe from later changes to the caller's object.
         params = dataclasses.replace(params)
-        if params.stop_token_ids:
-            check_token_ids("stop_token_ids", params.stop_token_ids, ndim=1, vocab_size=self._vocab_size)
+        for field in ("stop_token_ids", "logit_bias"):
+            if tokens := list(getattr(params, field)):
+                check_token_ids(field, tokens, ndim=1, vocab_size=self._vocab_size)
+        if params.min_tokens and len([*self.vocabulary.stop_token_ids, *(params.stop_token_ids or ())]) > MOST_BIASED:
+            raise InputError(f"min_tokens can hold back at most {MOST_BIASED} stop tokens. Give fewer.")
         if params.stop and self._tokenizer is None:
             raise InputError("Stop strings need a tokenizer, and this checkpoint has none. Use stop_token_ids.")
         return params
@@ -173,6 +223,7 @@ class Requests:
         if len(tokens) + room > longest:
             raise ContextLengthError(
                 f"{name} has {len(tokens)} tokens, but max_model_len is {longest}{', reply included' if room else ''}. "
-                "Shorten it or raise max_model_len."
+                "Shorten it or raise max_model_len.",
+                tokens=(len(tokens), longest - room),
             )
         return tokens

@@ -109,6 +109,8 @@ class Sequence:
         self.first_token_time = self.first_token_time or self.last_token_time
         if token in (self.params.stop_token_ids or ()):
             self.finish_reason, self.stop_reason = "stop", token
+            if self.params.include_stop_str_in_output:
+                self.reply.add(token)
         elif token in model_stops and not self.params.ignore_eos:
             self.finish_reason = "stop"
         elif (stop := self.reply.add(token)) is not None:

@@ -11,6 +11,7 @@ from jax.typing import DTypeLike
 
 from minimax_jax.config.dtypes import cache_dtype
 from minimax_jax.config.engine import Limits
+from minimax_jax.config.sampling import MOST_BIASED
 from minimax_jax.engine.worker.steps import History, State
 from minimax_jax.errors import InputError
 from minimax_jax.model.cache import bytes_per_device, describe_caches, pages_for
@@ -98,7 +99,11 @@ def describe_state(
 
     vocab = model.config.vocab_size
     caches = describe_caches(model.config, model.mesh, model.dtype, kv_dtype, pages=pages, slots=slots + snapshots)
-    history = History(table(jnp.bool_, vocab), table(jnp.int32, vocab))
+    history = History(
+        table(jnp.bool_, vocab),
+        table(jnp.int32, vocab),
+        *(table(each, MOST_BIASED) for each in ("int32", "float32", "int32")),
+    )
     return State(caches[: len(model.layers)], table(jnp.int32, table_width), history, latest=table(jnp.int32))
 
 

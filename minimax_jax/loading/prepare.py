@@ -13,19 +13,21 @@ from jax.sharding import Mesh
 
 from convert import CheckpointError, ModelConfig
 from convert.checkpoint import Checkpoint, inspect_checkpoint
+from convert.hf.repository import downloading_to
 from convert.io.files import StrPath
 from convert.metadata import open_metadata
 from convert.tensors.fp8 import SCALE
 from convert.tensors.specs import TensorSpec
 from minimax_jax.config.declaring import takes
 from minimax_jax.config.dtypes import model_dtype
-from minimax_jax.config.engine import Limits, LoadOptions
+from minimax_jax.config.engine import Limits, LoadOptions, SourceOptions
 from minimax_jax.distributed import ALONE, Hosts
 from minimax_jax.engine.sizing import Capacity, fit, usable_memory
 from minimax_jax.engine.worker.programs import Programs
 from minimax_jax.errors import InputError
 from minimax_jax.loading.dummy import RandomWeights
 from minimax_jax.loading.kernels import choose_kernels, for_device
+from minimax_jax.loading.tokenizers import choose_tokenizer
 from minimax_jax.loading.weights import Source, load_weights, stop_tokens
 from minimax_jax.model.sharding import AnyMesh, make_mesh
 from minimax_jax.model.stack import MiniMax
@@ -33,6 +35,8 @@ from minimax_jax.model.weights import Blueprint, named_weights
 from minimax_jax.runtime import request_memory_pool
 from minimax_jax.tokenizer import Tokenizer
 from pallas_kernels import dispatch
+
+_AS_STORED = SourceOptions()
 
 logger = logging.getLogger(__name__)
 
@@ -82,7 +86,12 @@ class PreparedModel:
 
 
 def prepare(
-    path: StrPath, options: LoadOptions, limits: Limits | None = None, hosts: Hosts = ALONE, layers: int | None = None
+    path: StrPath,
+    options: LoadOptions,
+    limits: Limits | None = None,
+    hosts: Hosts = ALONE,
+    layers: int | None = None,
+    files: SourceOptions = _AS_STORED,
 ) -> PreparedModel:
     """Check a checkpoint against the options, and size its engine if `limits` are given, from headers alone."""
     # Neither can be set once JAX has started, and only then is it known whether there is a GPU.
@@ -93,17 +102,22 @@ def prepare(
     options = for_device(options, jax.devices()[0].device_kind)
 
     def check(source: Source, hosts: Hosts = ALONE, tokenizer: Tokenizer | None = None) -> PreparedModel:
+        if files.quantization and (source.config.weight_block is None or source.config.mx_scales):
+            source = source.quantized()
         prepared = PreparedModel(source, options, limits, hosts, layers, tokenizer)
         _ = prepared.capacity or prepared.describe()
         return prepared
 
     source: Source
-    if options.load_format == "dummy":
-        source = RandomWeights(**vars(open_metadata(path, options.revision)))
-    else:
-        # A Hub id's config alone may show that the options cannot work.
-        source = inspect_checkpoint(path, options.revision, lambda config: check(RandomWeights.of(config)))
-    tokenizer = find_tokenizer(source)
+    with downloading_to(files.download_dir):
+        if options.load_format == "dummy":
+            source = RandomWeights(**vars(open_metadata(path, options.revision)))
+        else:
+            # A Hub id's config alone may show that the options cannot work.
+            source = inspect_checkpoint(path, options.revision, lambda config: check(RandomWeights.of(config)))
+        tokenizer = choose_tokenizer(source, files)
+    if files.quantization == "experts_int8":
+        logger.warning("experts_int8 is taken as fp8: experts and projections get 8 bits, in FP8 blocks and not int8.")
     if (stop := max(stop_tokens(source, tokenizer), default=0)) >= source.config.vocab_size:
         raise CheckpointError(
             f"The stop token {stop} is outside the model's {source.config.vocab_size} ids. "
@@ -129,11 +143,3 @@ def describe_model(
         )
     dtype = model_dtype(options.dtype, auto=tensors["embed_tokens.weight"].dtype)
     return MiniMax(Blueprint(config, tensors, cast(Mesh, mesh), dtype, options.kernels, options.fp8_activations))
-
-
-def find_tokenizer(source: Source) -> Tokenizer | None:
-    tokenizer = Tokenizer.find(source.folder) if source.folder else None
-    if tokenizer is None and isinstance(source, RandomWeights) and source.config.vocab_size >= 256:
-        logger.info("The model has no tokenizer, so each byte of text is one token")
-        return Tokenizer.of_bytes()
-    return tokenizer

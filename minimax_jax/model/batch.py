@@ -10,6 +10,7 @@ from jaxtyping import Array, Bool, Float32, Int, Shaped
 
 from pallas_kernels.attention import PAGE_SIZE
 from pallas_kernels.attention.packing import Packing, PerRow, locate_tokens
+from pallas_kernels.common.launches import computed_once
 
 Hidden = Float32[Array, "tokens hidden"]
 Carry = TypeVar("Carry")
@@ -109,7 +110,7 @@ class Batch:
         first["positions"] = jnp.where(self.decoding, first["positions"], -1)
         decoding = replace(decoding, **first, starts=jnp.arange(rows, dtype=jnp.int32), decode=True)
         out, carry = mix(self._only(~self.decoding), carry, *arrays)
-        decoded, carry = mix(decoding, carry, *(array[:rows] for array in arrays))
+        decoded, carry = mix(decoding, carry, *computed_once([array[:rows] for array in arrays]))
         chosen = self.decoding.reshape(rows, *[1] * (out.ndim - 1))
         return out.at[:rows].set(jnp.where(chosen, decoded, out[:rows])), carry
 

@@ -1,6 +1,7 @@
 """Who may use the server, and which of them count as one client."""
 
 import ipaddress
+import itertools
 import json
 import secrets
 import socket
@@ -13,9 +14,10 @@ from minimax_jax.server.errors import ApiError
 
 
 def check_key(request: Request, options: ServerOptions) -> None:
-    presented = _key(request).encode("latin-1")
-    if options.keys and not any(secrets.compare_digest(presented, key.encode()) for key in options.keys):
-        raise ApiError(401, "Send this server's API key, as `Authorization: Bearer KEY`.", code="invalid_api_key")
+    pairs = itertools.product(_keys(request), options.keys)
+    if options.keys and not any(secrets.compare_digest(sent.encode("latin-1"), key.encode()) for sent, key in pairs):
+        message = "Send this server's API key, as `Authorization: Bearer KEY` or `x-api-key: KEY`."
+        raise ApiError(401, message, code="invalid_api_key")
 
 
 def check_page(request: Request, options: ServerOptions) -> None:
@@ -40,13 +42,13 @@ def check_page(request: Request, options: ServerOptions) -> None:
 def credential(request: Request) -> str:
     """The key that was presented, checked or not, or else the client's address and any that a proxy reports."""
     address = [request.client and request.client.host, *request.headers.getlist("x-forwarded-for")]
-    keys = [_key(request) or request.headers.get("authorization"), request.headers.get("x-api-key")]
+    keys = _keys(request) or request.headers.getlist("authorization")
     return json.dumps({"keys": keys} if any(keys) else {"address": address})
 
 
-def _key(request: Request) -> str:
+def _keys(request: Request) -> list[str]:
     scheme, _, key = request.headers.get("authorization", "").partition(" ")
-    return key if scheme.lower() == "bearer" else ""
+    return sorted({key * (scheme.lower() == "bearer"), request.headers.get("x-api-key", "")} - {""})
 
 
 def _name(host: str) -> str:

@@ -1,10 +1,11 @@
 """The routes."""
 
 import asyncio
+import datetime
+import importlib.metadata
 import json
-import logging
 import time
-from collections.abc import AsyncIterator, Callable
+from collections.abc import Callable
 from typing import Any
 
 from fastapi import APIRouter, Depends, FastAPI, Request, Response
@@ -12,45 +13,61 @@ from fastapi.middleware.cors import CORSMiddleware
 from fastapi.responses import StreamingResponse
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 from starlette.exceptions import HTTPException
-from starlette.requests import ClientDisconnect
 
 from minimax_jax.config.engine import ServerOptions
-from minimax_jax.errors import InputError
 from minimax_jax.server import access
+from minimax_jax.server.anthropic.messages import CountHandler, MessagesHandler
+from minimax_jax.server.anthropic.protocol import CountBody, MessagesBody
 from minimax_jax.server.backend import Backend
 from minimax_jax.server.bodies import Bodies, parse_object
-from minimax_jax.server.errors import ApiError
+from minimax_jax.server.errors import ApiError, as_api_error
+from minimax_jax.server.fields import Body, Json
+from minimax_jax.server.handler import Handler
 from minimax_jax.server.jobs import Dispatcher, Job
+from minimax_jax.server.logs import RequestLog
 from minimax_jax.server.metrics import Metrics
 from minimax_jax.server.openai.chat import ChatHandler
 from minimax_jax.server.openai.completions import CompletionHandler
-from minimax_jax.server.openai.handler import Handler
-from minimax_jax.server.openai.protocol import Body, ChatBody, CompletionBody, Json
+from minimax_jax.server.openai.protocol import ChatBody, CompletionBody
+from minimax_jax.server.openai.tokens import DetokenizeBody, DetokenizeHandler, TokenizeBody, TokenizeHandler
+from minimax_jax.server.responses.handler import ResponsesHandler
+from minimax_jax.server.responses.protocol import ResponsesBody
 
-logger = logging.getLogger(__name__)
+ROUTES: dict[str, tuple[type[Body], Callable[..., Handler]]] = {
+    "/v1/chat/completions": (ChatBody, ChatHandler),
+    "/v1/completions": (CompletionBody, CompletionHandler),
+    "/v1/messages": (MessagesBody, MessagesHandler),
+    "/v1/messages/count_tokens": (CountBody, CountHandler),
+    "/v1/responses": (ResponsesBody, ResponsesHandler),
+    "/tokenize": (TokenizeBody, TokenizeHandler),
+    "/detokenize": (DetokenizeBody, DetokenizeHandler),
+}
 
 
 class Service:
     """It answers from the start, with 503 until it has a `backend`."""
 
     def __init__(self, name: str, options: ServerOptions) -> None:
-        self.name, self.options, self.metrics = name, options, Metrics()
+        self.name, self.options, self.metrics = name, options, Metrics(logs=not options.disable_log_stats)
         self.backend: Backend | None = None
         self._created, self._bodies = int(time.time()), Bodies(options)
         self._watchers: set[asyncio.Task[None]] = set()
 
-        api = APIRouter(prefix="/v1", dependencies=[Depends(self._check_key)])
-        api.post("/chat/completions")(self._chat)
-        api.post("/completions")(self._complete)
-        api.get("/models")(self._models)
-        api.get("/models/{name:path}")(self._model)
+        api = APIRouter(dependencies=[Depends(self._check_key)])
+        for path, (kind, prepare) in ROUTES.items():
+            api.post(path)(self._route(kind, prepare))
+        api.get("/v1/models")(self._models)
+        api.get("/v1/models/{name:path}")(self._model)
         refusals: dict[Any, Any] = {ApiError: _refuse, HTTPException: _refuse}
         self.app = FastAPI(openapi_url=None, exception_handlers=refusals, dependencies=[Depends(self._check_page)])
         if origins := options.allowed_origins:
             self.app.add_middleware(CORSMiddleware, allow_origins=origins, allow_methods=["*"], allow_headers=["*"])
+        if not options.disable_log_requests:
+            self.app.add_middleware(RequestLog)
         self.app.include_router(api)
         self.app.get("/health")(self._health)
         self.app.get("/metrics")(self._metrics)
+        self.app.get("/version")(self._version)
 
     async def _check_key(self, request: Request) -> None:
         access.check_key(request, self.options)
@@ -65,26 +82,27 @@ class Service:
     async def _metrics(self) -> Response:
         return Response(generate_latest(self.metrics.registry), media_type=CONTENT_TYPE_LATEST)
 
+    async def _version(self) -> Response:
+        return _json({"version": importlib.metadata.version("minimax-jax")})
+
     async def _models(self) -> Response:
-        return _json({"object": "list", "data": [self._card()]})
+        page = {"has_more": False, "first_id": self.name, "last_id": self.name}
+        return _json({"object": "list", "data": [self._card()], **page})
 
     async def _model(self, name: str) -> Response:
         self._check_name(name)
         return _json(self._card())
 
-    async def _chat(self, request: Request) -> Response:
-        return await self._respond(request, ChatBody, ChatHandler)
+    def _route(self, kind: type[Body], prepare: Callable[..., Handler]) -> Callable[..., Any]:
+        async def respond(request: Request) -> Response:
+            try:
+                response = await self._generate(request, kind, prepare)
+            except Exception as error:
+                response = await _refuse(request, error)
+            self.metrics.responses.labels(response.status_code).inc()
+            return response
 
-    async def _complete(self, request: Request) -> Response:
-        return await self._respond(request, CompletionBody, CompletionHandler)
-
-    async def _respond(self, request: Request, kind: type[Body], prepare: Callable[..., Handler]) -> Response:
-        try:
-            response = await self._generate(request, kind, prepare)
-        except Exception as error:
-            response = _json((failure := _as_api_error(error)).body, failure.status)
-        self.metrics.responses.labels(response.status_code).inc()
-        return response
+        return respond
 
     async def _generate(self, request: Request, kind: type[Body], prepare: Callable[..., Handler]) -> Response:
         async with self._bodies.read(request) as raw:
@@ -95,13 +113,18 @@ class Service:
             self._watchers.add(watcher := asyncio.create_task(_close_at_the_end(request, backend.dispatcher, job)))
             watcher.add_done_callback(self._watchers.discard)
             handler = await asyncio.to_thread(prepare, backend, body)
+            if not handler.sequences:
+                answer, request.state.handler = await asyncio.to_thread(handler.whole, []), handler
+                return _json(answer)
+        request.state.handler = handler
         salt = json.dumps([access.credential(request), body.cache_salt])
         for sequence in handler.sequences:
             sequence.cache_salt = salt
         backend.dispatcher.start(job, handler.sequences)
         if not body.stream:
-            return _json(await handler.whole(job.updates()))
-        events, unbuffered = _events(handler.chunks(job.updates())), {"Cache-Control": "no-cache"}
+            updates = sorted([update async for update in job.updates() if update])
+            return _json(await asyncio.to_thread(handler.whole, updates))
+        events, unbuffered = handler.stream(job.updates(self.options.ping_interval)), {"Cache-Control": "no-cache"}
         return StreamingResponse(events, media_type="text/event-stream", headers=unbuffered)
 
     def _ready(self) -> Backend:
@@ -117,8 +140,11 @@ class Service:
             raise ApiError(404, message, param="model", code="model_not_found")
 
     def _card(self) -> Json:
+        """With the fields of both OpenAI's and Anthropic's."""
+        longest, date = self._ready().max_model_len, datetime.datetime.fromtimestamp(self._created, datetime.UTC)
         card = {"id": self.name, "object": "model", "created": self._created, "owned_by": "minimax-jax"}
-        return card | {"max_model_len": self._ready().max_model_len}
+        card |= {"type": "model", "display_name": self.name, "created_at": date.isoformat(), "lifecycle": "active"}
+        return card | {"max_model_len": longest, "max_input_tokens": longest - 1}
 
 
 async def _close_at_the_end(request: Request, dispatcher: Dispatcher, job: Job) -> None:
@@ -130,30 +156,13 @@ async def _close_at_the_end(request: Request, dispatcher: Dispatcher, job: Job) 
         dispatcher.close(job)
 
 
-async def _events(chunks: AsyncIterator[Json]) -> AsyncIterator[str]:
-    """Once the status has gone out, an error can only be the last event."""
-    try:
-        async for chunk in chunks:
-            yield f"data: {json.dumps(chunk)}\n\n"
-    except Exception as error:
-        yield f"data: {json.dumps(_as_api_error(error).body)}\n\n"
-    yield "data: [DONE]\n\n"
-
-
-def _as_api_error(error: Exception) -> ApiError:
-    if isinstance(error, ClientDisconnect):
-        return ApiError(499, "The client has gone.")
-    if isinstance(error, RecursionError):
-        return ApiError(400, "The request is nested too deeply.")
-    if not isinstance(error, ApiError | InputError):
-        logger.error("A request has failed", exc_info=error)
-    return ApiError.of(error)
-
-
-async def _refuse(request: Request, error: Any) -> Response:
+async def _refuse(request: Request, error: Exception) -> Response:
     if isinstance(error, HTTPException):
         error = ApiError(error.status_code, f"{error.detail}: {request.method} {request.url.path}")
-    return _json(error.body, error.status)
+    refusal = as_api_error(error)
+    request.state.code = refusal.code
+    anthropic = request.url.path.startswith("/v1/messages") or "anthropic-version" in request.headers
+    return _json(refusal.for_anthropic if anthropic else refusal.for_openai, refusal.status)
 
 
 def _json(body: Json, status: int = 200) -> Response:

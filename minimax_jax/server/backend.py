@@ -2,9 +2,9 @@
 
 from dataclasses import dataclass
 
+from minimax_jax.config.engine import ServerOptions
 from minimax_jax.engine.requests import Requests
 from minimax_jax.server.jobs import Dispatcher
-from minimax_jax.structured.matcher import GrammarCompiler
 
 
 @dataclass(frozen=True)
@@ -12,7 +12,8 @@ class Backend:
     """A model that is ready."""
 
     name: str
+    options: ServerOptions
     max_model_len: int
     requests: Requests
-    grammars: GrammarCompiler
+    token_bytes: list[bytes]
     dispatcher: Dispatcher

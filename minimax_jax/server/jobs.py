@@ -10,7 +10,7 @@ from typing import NamedTuple
 from minimax_jax.engine.core import Engine
 from minimax_jax.engine.sequence import Sequence
 from minimax_jax.outputs import FinishReason
-from minimax_jax.server.errors import ApiError
+from minimax_jax.server.errors import ApiError, as_api_error
 from minimax_jax.server.metrics import Metrics
 
 logger = logging.getLogger(__name__)
@@ -38,10 +38,17 @@ class Job:
         self.loop = asyncio.get_running_loop()
         self.inbox: asyncio.Queue[Update | ApiError] = asyncio.Queue()
 
-    async def updates(self) -> AsyncIterator[Update]:
+    async def updates(self, patience: float | None = None) -> AsyncIterator[Update | None]:
+        """With None for every `patience` seconds in which there was none."""
         unfinished = self.size
         while unfinished:
-            if isinstance(update := await self.inbox.get(), ApiError):
+            try:
+                async with asyncio.timeout(patience):
+                    update = await self.inbox.get()
+            except TimeoutError:
+                yield None
+                continue
+            if isinstance(update, ApiError):
                 raise update
             unfinished -= update.finish_reason is not None
             yield update
@@ -91,6 +98,7 @@ class Dispatcher:
         while serving():
             try:
                 self._take_orders()
+                self._metrics.log_if_due()
                 if self._places:
                     self._report(self._engine.step())
             except Exception as error:
@@ -129,7 +137,7 @@ class Dispatcher:
             job, settled, tokens = place.job, sequence.reply.settled, len(sequence.tokens) - sequence.prompt_length
             self._metrics.count_token(sequence)
             if sequence.failure:
-                news.append((job, ApiError.of(sequence.failure)))
+                news.append((job, as_api_error(sequence.failure)))
             elif job.streamed or sequence.finished:
                 text, positions = sequence.reply.text[place.characters : settled], range(place.tokens, tokens)
                 news.append((job, Update(place.choice, text, positions, sequence.finish_reason)))

@@ -1,5 +1,8 @@
-"""The figures of `/metrics`."""
+"""The figures of `/metrics`, and of the log's periodic line."""
 
+import collections
+import logging
+import time
 from collections.abc import Callable
 from typing import Any
 
@@ -10,13 +13,17 @@ from minimax_jax.engine.scheduler import Scheduler
 from minimax_jax.engine.sequence import Sequence
 
 _SECONDS = tuple(round(0.01 * 2**power, 2) for power in range(18))
+LOG_SECONDS = 10
+
+logger = logging.getLogger(__name__)
 
 
 class Metrics:
-    def __init__(self) -> None:
+    def __init__(self, logs: bool) -> None:
+        self._logs, self._since, self._recent = logs, time.monotonic(), collections.Counter[str]()
         self.registry = CollectorRegistry()
         ProcessCollector(registry=self.registry)
-        self.responses = self._make(Counter, "responses", "Responses on the two generating routes.", ["status"])
+        self.responses = self._make(Counter, "responses", "Responses on the routes that take a body.", ["status"])
         self._ended = self._make(Counter, "sequences", "Sequences that have ended, by why.", ["reason"])
         self._prompt = self._make(Counter, "prompt_tokens", "Prompt tokens, cached or not.")
         self._cached = self._make(Counter, "cached_tokens", "Prompt tokens that came from the prefix cache.")
@@ -27,7 +34,7 @@ class Metrics:
 
     def watch(self, scheduler: Scheduler) -> None:
         """Start reporting on a warm engine."""
-        held = scheduler.allocator
+        self._scheduler, held = scheduler, scheduler.allocator
         gauges: list[tuple[str, str, Callable[[], float]]] = [
             ("sequences_running", "Sequences that have a slot.", lambda: len(scheduler.running)),
             ("sequences_waiting", "Sequences in the queue.", lambda: len(scheduler.waiting)),
@@ -45,15 +52,36 @@ class Metrics:
 
     def count_token(self, sequence: Sequence) -> None:
         self._generated.inc()
+        self._recent["generated"] += 1
         if len(sequence.tokens) == sequence.prompt_length + 1:
             self._prompt.inc(sequence.prompt_length)
             self._cached.inc(sequence.cached_tokens)
+            self._recent.update(prompt=sequence.prompt_length, cached=sequence.cached_tokens or 0)
             self._first.observe(sequence.first_token_time - sequence.arrival_time)
 
     def count_end(self, sequence: Sequence) -> None:
         self._ended.labels("error" if sequence.failure else sequence.finish_reason or "abandoned").inc()
         if sequence.finish_reason:
             self._whole.observe(sequence.last_token_time - sequence.arrival_time)
+
+    def log_if_due(self) -> None:
+        """An idle server says nothing. A prompt counts once it has given its first token."""
+        if (seconds := time.monotonic() - self._since) < LOG_SECONDS:
+            return
+        recent, scheduler, pages = self._recent, self._scheduler, self._scheduler.allocator.pages
+        if self._logs and (recent or scheduler.running):
+            logger.info(
+                "%.0f prompt and %.0f generated tokens a second; %d running, %d waiting; KV cache %.0f%% used; "
+                "%.0f%% of prompt tokens were cached",
+                (recent["prompt"] - recent["cached"]) / seconds,
+                recent["generated"] / seconds,
+                len(scheduler.running),
+                len(scheduler.waiting),
+                100 * pages.used / len(pages.places),
+                100 * recent["cached"] / max(recent["prompt"], 1),
+            )
+        self._since += seconds
+        recent.clear()
 
     def _count_compilation(self, event: str, duration_secs: float, **details: Any) -> None:
         if event.endswith("jaxpr_to_mlir_module_duration"):

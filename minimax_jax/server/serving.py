@@ -18,7 +18,6 @@ from minimax_jax.llm import LLM
 from minimax_jax.server.app import Service
 from minimax_jax.server.backend import Backend
 from minimax_jax.server.jobs import Dispatcher
-from minimax_jax.structured.matcher import GrammarCompiler
 
 logger = logging.getLogger(__name__)
 
@@ -113,9 +112,9 @@ def _prepare(llm: LLM, service: Service) -> Backend:
     engine, tokenizer = llm._engine, llm._requests.need_tokenizer()
     format = detect_format(str(tokenizer.pretrained.chat_template))
     logger.info("Replies are read as %s. Compiling every step, so that no request has to wait for that", format.name)
-    grammars = GrammarCompiler(tokenizer, engine.vocabulary, format.tags)
+    token_bytes = llm._requests.grammars(format).token_bytes
     llm.warm_up()
     gc.freeze()  # A collection stops every thread, and would otherwise walk all that compiling has left.
     service.metrics.watch(engine.scheduler)
     dispatcher = Dispatcher(engine, service.metrics, service.options.max_queued)
-    return Backend(service.name, llm.max_model_len, llm._requests, grammars, dispatcher)
+    return Backend(service.name, service.options, llm.max_model_len, llm._requests, token_bytes, dispatcher)

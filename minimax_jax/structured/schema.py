@@ -2,7 +2,7 @@
 
 import functools
 import json
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 from urllib.parse import unquote
 
@@ -88,8 +88,11 @@ class Schema:
 
         return Schema(list(map(node, self.options)), self.root)
 
-    def required_nullables(self) -> list[str]:
-        return [key for key in self.required if "null" in self.member(key).types]
+    def required_nullables(self, present: Collection[str]) -> list[str]:
+        """Those of the kinds of object here that have all the keys that are `present`."""
+        possible = Schema([each for each in self.options if {*present} <= {*part(each, "properties", dict)}], self.root)
+        narrowed = possible if possible.nodes else self
+        return [key for key in narrowed.required if "null" in narrowed.member(key).types]
 
     def _flatten(self, node: Any, followed: set[str]) -> Iterator[Option]:
         """Each reference is followed once, which ends cycles. `allOf` counts as a choice too, which is wider."""

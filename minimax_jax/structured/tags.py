@@ -6,10 +6,11 @@ from typing import Any
 from minimax_jax.errors import InputError
 from minimax_jax.structured.lark import Grammar, either, escape, literal
 from minimax_jax.structured.schema import Function, Option, Schema, kind_of, part, to_json, types_of, values_of
+from minimax_jax.structured.strings import expressions
 
 _ANY_KEY = r"[\w.\-]+"
 # Where a value is JSON, llguidance enforces many of these. On bare text and on tags, nothing does.
-_UNENFORCED = {"pattern", "format", "not", "if", "contains", "prefixItems", "uniqueItems", "unevaluatedItems"}
+_UNENFORCED = {"not", "if", "contains", "uniqueItems", "unevaluatedItems"}
 _UNENFORCED |= {"patternProperties", "propertyNames", "minProperties", "maxProperties", "unevaluatedProperties"}
 _UNENFORCED |= {"dependentRequired", "dependentSchemas", "dependencies"}
 
@@ -76,8 +77,9 @@ class TaggedArguments:
             return [f"/{escape(value if kind == 'string' else to_json(value))}{closing}/" for value in listed]
         if kind == "string":
             self.check(option)
-            text = f"(?s:.){repeats(option, 'minLength', 'maxLength')}"
-            return [self._grammar.text_until(closing, escape(self.reserved) or closing, text)]
+            length = f"(?s:.){repeats(option, 'minLength', 'maxLength')}"
+            matching = [length, *expressions(option, with_pattern=self._function.strict)]
+            return [self._grammar.text_until(closing, escape(self.reserved) or closing, matching)]
         return self.other_values(option, kind, root, closing)
 
     def other_values(self, option: Option, kind: str, root: Any, closing: str) -> list[str]:

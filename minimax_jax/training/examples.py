@@ -15,6 +15,7 @@ from minimax_jax.chat.messages import Entry, read_messages
 from minimax_jax.chat.template import ChatTemplate
 from minimax_jax.chat.turn import Turn
 from minimax_jax.errors import InputError, check_token_ids
+from minimax_jax.progress import progress_bar
 from minimax_jax.tokenizer import Tokenizer
 
 _MISPLACED = {
@@ -44,14 +45,16 @@ class Reader:
             raise InputError(f"Cannot read {path}: {error.strerror}. Give a JSON Lines file.") from error
         if lines.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
             raise InputError(f"{path} is UTF-16. Save it as UTF-8.")
-        found = []
         # Splitting the bytes keeps characters such as U+2028 from counting as line ends.
-        for number, line in enumerate(lines.splitlines(), start=1):
-            try:
-                if line.strip():
-                    found.append([self._check(example) for example in self._examples(_parse(line))])
-            except InputError as error:
-                raise InputError(f"{path}, line {number}: {error}") from None
+        found, split = [], lines.splitlines()
+        with progress_bar("Reading the data", len(split)) as report:
+            for number, line in enumerate(split, start=1):
+                try:
+                    if line.strip():
+                        found.append([self._check(example) for example in self._examples(_parse(line))])
+                except InputError as error:
+                    raise InputError(f"{path}, line {number}: {error}") from None
+                report(number)
         if not found:
             raise InputError(f'{path} has no examples. Give one on each line, such as {{"text": "Hello"}}.')
         return found

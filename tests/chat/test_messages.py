@@ -84,13 +84,23 @@ def test_reasoning_in_another_models_tags_is_reasoning(tmp_path, source, tag):
 
 
 @pytest.mark.parametrize("name", ["thinking", "enable_thinking"])
-def test_the_thinking_switch_takes_effect_or_is_refused(tmp_path, name):
+def test_the_thinking_switch_takes_effect(tmp_path, name):
     m3, m2 = (template_of(tmp_path, "{# thinking #}" + source) for source in (M3_LIKE, M2_LIKE))
     assert m3.render([ASK], **{name: False}).endswith("</mm:think>")
     assert m3.render([ASK], **{name: True}).endswith("<mm:think>")
     assert m2.render([ASK], **{name: True}) == m2.render([ASK])
-    with pytest.raises(InputError, match="cannot turn reasoning on or off"):
-        m2.render([ASK], **{name: False})
+    assert m2.render([ASK], **{name: False}) == m2.render([ASK]) + "\n</think>\n\n"
+    assert template_of(tmp_path, M1_LIKE).render([ASK], **{name: False}).endswith("|><think>\n\n</think>\n\n")
+    with pytest.raises(InputError, match="cannot turn reasoning on"):
+        template_of(tmp_path, tiny.CHAT_TEMPLATE).render([ASK], **{name: True})
+
+
+def test_reasoning_effort_is_mapped_to_what_a_model_can_do(tmp_path):
+    m3, without = (template_of(tmp_path, source) for source in (M3_LIKE, M3_LIKE.replace("get(thinking_mode", "get(0")))
+    for effort, mode in {"none": "disabled", "low": "adaptive", "max": "enabled"}.items():
+        assert m3.render([ASK], reasoning_effort=effort) == m3.render([ASK], thinking_mode=mode)
+        assert without.render([ASK], reasoning_effort=effort) == m3.render([ASK], thinking_mode=mode)
+    assert m3.render([ASK], reasoning_effort="max", thinking=False).endswith("</mm:think>")
 
 
 @pytest.mark.parametrize(

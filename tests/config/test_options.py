@@ -17,8 +17,8 @@ from minimax_jax.server import serving
     ("function", "arguments"), [(minimax_jax.LLM, 1), (minimax_jax.load, 1), (minimax_jax.finetune, 3)]
 )
 def test_an_unknown_keyword_is_a_type_error_that_names_it(function, arguments):
-    with pytest.raises(TypeError, match="trust_remote_code"):
-        function(*["absent"] * arguments, trust_remote_code=True)
+    with pytest.raises(TypeError, match="colour"):
+        function(*["absent"] * arguments, colour=True)
 
 
 def test_a_keyword_of_another_function_is_refused_and_not_ignored():

@@ -11,6 +11,7 @@ from scipy.special import log_softmax
 from convert import open_checkpoint
 from minimax_jax import SamplingParams
 from minimax_jax.demo import SOURCE
+from tests.server.agents import MessagesAgent
 from tests.server.conftest import client_of, running
 from tests.support import exhaustive, run_python, small_llm
 
@@ -63,7 +64,7 @@ def test_its_float32_logits_are_the_original_models_though_its_heads_are_padded(
 
 
 @pytest.mark.parametrize("replies", [10, *exhaustive(100)])
-def test_sampled_replies_meet_a_json_schema(demo, monkeypatch, replies):
+def test_it_answers_through_each_protocol_and_sampled_replies_meet_a_json_schema(demo, monkeypatch, replies):
     monkeypatch.delenv("XLA_FLAGS")
     properties = {
         "city": {"type": "string", "minLength": 2, "maxLength": 20},
@@ -78,6 +79,18 @@ def test_sampled_replies_meet_a_json_schema(demo, monkeypatch, replies):
     flags = ["--max-num-seqs", 16, "--max-num-batched-tokens", 32, "--dtype", "bfloat16"]
     with running(demo[0] / "orbax", *flags) as server, client_of(server.wait_until_ready()) as client:
         reply = client.chat.completions.create(model="tiny", n=replies, seed=0, temperature=1, timeout=900, **request)
+        asked, greedy = [{"role": "user", "content": "What is the capital of France?"}], {"temperature": 0}
+        answers = [
+            client.chat.completions.create(model="tiny", messages=asked, **greedy).choices[0].message.content,
+            client.responses.create(model="tiny", input=asked, **greedy).output_text,
+            MessagesAgent(server, streamed=False)
+            .client.messages.create(
+                model="tiny", messages=asked, max_tokens=99, thinking={"type": "adaptive"}, extra_body=greedy
+            )
+            .content[0]
+            .text,
+        ]
+    assert answers == ["The capital of France is Paris."] * 3
     texts = [choice.message.content for choice in reply.choices]
     for text in texts:
         jsonschema.validate(json.loads(text), schema)

@@ -1,4 +1,4 @@
-"""The real command, except that a request's `user` field can script its reply, since random weights call no tools.
+"""The real command, except that a request's user label can script its reply, since random weights call no tools.
 
 A script is a constraint that allows one token at a time, so the reply still goes through the devices.
 """
@@ -8,13 +8,14 @@ import time
 
 import numpy as np
 
-from minimax_jax import cli
-from minimax_jax.server.openai.handler import Handler
+from minimax_jax import InputError, cli
+from minimax_jax.server.handler import Handler
 from tests import tiny
 
 
 class Script:
-    def __init__(self, say, pause=0, crash=False):
+    def __init__(self, say, pause=0, crash=False, refuse=False):
+        self.error = InputError("No more is allowed.") if refuse else None
         self._tokens, self._pause, self._crash = [*say.encode(), tiny.STOP_TOKEN], pause, crash
 
     @property
@@ -30,13 +31,16 @@ class Script:
 
     @staticmethod
     def look_ahead(batch):
-        return [None] * len(batch)
+        return [each.error for each in batch]
 
 
-def scripted(self, backend, body, requests, grammar, real=Handler.__init__):
-    real(self, backend, body, requests, grammar)
-    for sequence in self.sequences if body.user else ():
-        sequence.constraint = Script(**json.loads(body.user))
+def scripted(self, backend, body, requests=(), real=Handler.__init__):
+    real(self, backend, body, requests)
+    label = getattr(body, "user", None) or getattr(body, "metadata", {}).get("user_id")
+    for sequence in self.sequences if label else ():
+        if (script := json.loads(label)).pop("show", False):
+            print("Prompt:", sequence.prompt, flush=True)
+        sequence.constraint = Script(**script)
 
 
 if __name__ == "__main__":

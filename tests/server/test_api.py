@@ -189,6 +189,41 @@ def test_stop_strings_count_only_in_the_answer(client, streamed):
     assert (reply.choices[0].message.reasoning_content, reply.choices[0].message.content) == ("8\nor 9", "It is 9")
 
 
+def test_what_cannot_change_a_reply_is_taken_and_changes_no_token(client):
+    def ids(tools=TOOLS, messages=HI, **fields):
+        fields |= {"ignore_eos": True, "return_token_ids": True}
+        reply = chat(client, False, **GREEDY | {"extra_body": fields}, messages=messages, tools=tools, max_tokens=3)
+        return reply.prompt_token_ids, reply.choices[0].token_ids
+
+    marked = {"cache_control": {"type": "ephemeral"}}
+    tools = [{**TOOLS[0], **marked, "function": TOOLS[0]["function"] | {"strict": None}}]
+    messages = [{"role": "user", "name": None, "content": [{"type": "text", "text": "Hi", **marked}]}]
+    fields = {"metadata": {"a": "b"}, "store": True, "service_tier": "auto", "prompt_cache_key": "k", "audio": None}
+    fields |= {
+        "modalities": ["text"],
+        "stream_options": {},
+        "reasoning_effort": "high",
+        "thinking": {"type": "adaptive"},
+    }
+    assert ids(tools, messages, **fields) == ids()
+    assert ids(reasoning_effort="none")[0] == ids(thinking=False)[0] == ids()[0] + list(b"\n</think>\n\n")
+
+
+def test_vllms_fields_in_a_stream(client):
+    fields = {"return_token_ids": True, "min_tokens": 2, "include_stop_str_in_output": True, "bad_words": ["AAA"]}
+    fields |= {
+        "continue_final_message": True,
+        "add_generation_prompt": False,
+        "structured_outputs": {"regex": "[A-C]+"},
+    }
+    request = {"model": "tiny", "messages": [*HI, {"role": "assistant", "content": "So"}], "stop": ["A", "BA"]}
+    request |= {"logit_bias": {"65": 100, "66": 50}, "stream": True, "extra_body": fields}
+    first, *others = client.chat.completions.create(**request)
+    assert first.prompt_token_ids[-2:] == list(b"So")
+    assert "".join(chunk.choices[0].delta.content or "" for chunk in others) == "AABA"
+    assert [token for chunk in others for token in getattr(chunk.choices[0], "token_ids", ())] == list(b"AABA")
+
+
 def test_a_call_that_was_cut_off_can_be_sent_back(client):
     written = "</think>" + m2(("s", "a long poem"))
     first = client.chat.completions.create(messages=HI, tools=TOOLS, max_tokens=written.index("poem"), **say(written))
@@ -242,7 +277,7 @@ BAD = [
     ("completions", {"prompt": "a" * 512}, "max_model_len is 512"),
     ("completions", {"prompt": "a", "suffix": "b"}, "does not implement suffix"),
     ("completions", {"prompt": "a", "best_of": 3}, "does not implement best_of"),
-    ("completions", {"prompt": "a", "logit_bias": {"1": 5}}, "does not implement logit_bias"),
+    ("completions", {"prompt": "a", "logit_bias": {"x": 5}}, "logit_bias must map token ids"),
     ("completions", {"prompt": "a", "max_tokens": 0}, "only with echo"),
     ("completions", {"prompt": "a", "top_p": "0.5"}, "top_p: Input should be a valid number"),
     ("completions", {"prompt": "a", "n": 100}, "this server holds 8"),
@@ -250,12 +285,13 @@ BAD = [
     ("completions", {"prompt": [1.0] * 9000}, "prompt.0.0: Input should be a valid integer"),
     ("chat/completions", {"messages": [{}] * 20_001}, "at most 20000 items"),
     ("completions", {"prompt": "a", "stop": ["b"] * 65}, "at most 64"),
-    ("completions", {"prompt": "a", "stream_options": {"include_usage": True}}, "needs stream"),
+    ("completions", {"prompt": "a", "structured_outputs": {"regex": "a"}, "response_format": JSON}, "not both"),
     ("chat/completions", {"messages": []}, "non-empty list"),
-    ("chat/completions", {"messages": HI, "reasoning_effort": "low"}, "does not implement reasoning_effort"),
+    ("chat/completions", {"messages": HI, "reasoning_effort": "some"}, "reasoning_effort: Input should be"),
+    ("chat/completions", {"messages": HI, "modalities": ["audio"]}, "does not implement modalities"),
     ("chat/completions", {"messages": HI, "top_logprobs": 2}, "needs logprobs"),
     ("chat/completions", {"messages": HI, "tool_choice": "required"}, "not in tools"),
-    ("chat/completions", {"messages": HI, "tools": [{"type": "web_search"}]}, "tools.type"),
+    ("chat/completions", {"messages": HI, "tools": [{"type": "web_search"}]}, 'must have the type "function"'),
     ("chat/completions", {"messages": HI, "chat_template_kwargs": {"chat_template": "x"}}, "no setting"),
     ("chat/completions", {"messages": [{"role": "assistant", "tool_calls": 5}]}, "must be a list"),
     ("chat/completions", {"messages": [{"role": "user", "content": [{"type": "image_url"}]}]}, "only text"),

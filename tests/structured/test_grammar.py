@@ -6,15 +6,14 @@ import jsonschema
 import numpy as np
 import pytest
 
-from minimax_jax import InputError
+from minimax_jax import InputError, SamplingParams
 from minimax_jax.chat.formats import M1, M2, M3, TEXT_01
 from minimax_jax.chat.formats.base import PLAIN
+from minimax_jax.chat.grammar import reply_grammar
 from minimax_jax.chat.parser import parse_reply
 from minimax_jax.model.vocabulary import Vocabulary
-from minimax_jax.server.openai.chat import grammar_for
 from minimax_jax.server.openai.protocol import ChatBody
 from minimax_jax.structured.matcher import GrammarCompiler
-from minimax_jax.tokenizer import Tokenizer
 from tests import tiny
 from tests.chat.helpers import tool, turn
 from tests.chat.test_parser import CALLS, FORMATS
@@ -39,19 +38,11 @@ TOOLS = [PLAN, ADD, {"type": "function", "function": {"name": "wait"}}]
 JSON = {"type": "json_schema", "json_schema": {"name": "plan", "schema": PLAN["function"]["parameters"]}}
 
 
-@pytest.fixture(scope="module")
-def tokenizer(tmp_path_factory):
-    """Some tags are special tokens, one is an ordinary added token, and the rest are spelled in bytes."""
-    tiny.write_tokenizer(folder := tmp_path_factory.mktemp("tokenizer"))
-    tokenizer = Tokenizer.find(folder)
-    tokenizer.backend.add_special_tokens(["</think>", "]<]minimax[>["])
-    tokenizer.backend.add_tokens(["<minimax:tool_call>"])
-    return tokenizer
-
-
 def start(tokenizer, turn, **fields):
     grammars = GrammarCompiler(tokenizer, Vocabulary(288, 263, stop_token_ids=(tiny.STOP_TOKEN,)), turn.format.tags)
-    return grammars.start(grammar_for(turn, ChatBody(messages=[], **fields)), may_stop=True)
+    body = ChatBody(messages=[], **fields)
+    wanted = body.sampling(SamplingParams(), logprobs=None).structured_outputs
+    return grammars.start(reply_grammar(turn, wanted, body.chat().offered()[1]), may_stop=True)
 
 
 def allowed(matcher):
@@ -141,7 +132,8 @@ def test_free_form_arguments_in_tags(tokenizer):
 @pytest.mark.parametrize(
     ("format", "schema", "message"),
     [
-        (M2, {"type": "string", "pattern": "a+"}, "strict, but pattern"),
+        (M3, {"type": "array", "uniqueItems": True}, "strict, but uniqueItems"),
+        (M2, {"type": "string", "pattern": "(?=a)b"}, "cannot be enforced"),
         (TEXT_01, {"type": "array", "uniqueItems": True}, "uniqueItems"),
     ],
 )

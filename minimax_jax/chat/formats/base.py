@@ -1,7 +1,7 @@
 """What a reply format must say. By itself this is plain text, with no reasoning and no calls."""
 
 import json
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from minimax_jax.chat.scanner import Reading, Scanner, Sink
@@ -56,19 +56,6 @@ class ReplyFormat:
     def write_reasoning(self, reasoning: str) -> str:
         """What goes before an earlier turn's content, for a template that drops `reasoning_content`."""
         return ""
-
-    def settings(self, variables: Mapping[str, Any], known: Collection[str]) -> dict[str, Any]:
-        """`chat_template_kwargs` for a template that reads those in `known`. Clients have two names for one switch."""
-        settings = dict(variables)
-        for name in [name for name in ("thinking", "enable_thinking") if name in settings and name not in known]:
-            if not isinstance(wanted := settings.pop(name), bool):
-                raise InputError(f"{name} must be true or false, not {wanted!r:.80}.")
-            if "thinking_mode" in known:
-                if settings.setdefault("thinking_mode", mode := "enabled" if wanted else "disabled") != mode:
-                    raise InputError(f"{name} contradicts another of chat_template_kwargs. Give only one.")
-            elif not (wanted and self.always_thinks):
-                raise InputError(f"This model's template cannot turn reasoning on or off. Leave out {name}.")
-        return settings
 
 
 def written_arguments(call: Mapping[str, Any]) -> str:

@@ -1,16 +1,16 @@
 """M3 writes arguments as nested tags round bare text, down to scalars, with a special token before every tag."""
 
-from collections.abc import Collection, Mapping
 from typing import Any
 
 from minimax_jax.chat.formats.base import Begin, ReplyFormat
 from minimax_jax.chat.formats.m3_elements import CALL_STARTS, CLOSE, OPEN, PREFIX, Element, read_children
 from minimax_jax.chat.formats.tagged_arguments import read_name
 from minimax_jax.chat.scanner import Reading, Scanner, Sink
-from minimax_jax.errors import check_choice
 from minimax_jax.structured.lark import Grammar, escape, literal
-from minimax_jax.structured.schema import Function, Option, Schema
+from minimax_jax.structured.schema import Function, Option, Schema, part
 from minimax_jax.structured.tags import TaggedArguments, repeats
+
+_COUNTS = ("minItems", "maxItems")
 
 
 class M3Format(ReplyFormat):
@@ -34,11 +34,6 @@ class M3Format(ReplyFormat):
         opening = literal(f'{OPEN}invoke name="{function.name}">')
         return f"{opening} {_Elements(grammar, function).arguments()} {literal(CLOSE + 'invoke>')}"
 
-    def settings(self, variables: Mapping[str, Any], known: Collection[str]) -> dict[str, Any]:
-        if "thinking_mode" in variables:
-            check_choice("thinking_mode", variables["thinking_mode"], ("enabled", "disabled", "adaptive"))
-        return super().settings(variables, known)
-
 
 class _Elements(TaggedArguments):
     reserved, omits_nulls = PREFIX, True
@@ -51,8 +46,12 @@ class _Elements(TaggedArguments):
             return [f"{self.members(option, root)} /{closing}/"]
         if kind == "array":
             self.check(option)
-            item = self.element("item", Schema([option.get("items")], root), with_null=True)
-            return [f"({item}){repeats(option, 'minItems', 'maxItems')} /{closing}/"] * (option.get("maxItems") != 0)
+            nodes = *part(option, "prefixItems", list), option.get("items")
+            *leading, item = (self.element("item", Schema([node], root), with_null=True) for node in nodes)
+            counts = {name: part(option, name, int) for name in _COUNTS if name in option}
+            left = {name: max(count - len(leading), 0) for name, count in counts.items()}
+            more = left.get("maxItems") != 0 and option.get("items") is not False
+            return [f"{' '.join(leading)} {f'({item}){repeats(left, *_COUNTS)}' * more} /{closing}/"]
         return super().other_values(option, kind, root, closing)
 
 

@@ -77,7 +77,7 @@ def read_children(text: Scanner, parent: Element, write: Sink) -> Reading[bool]:
             whole = yield from _read_element(text, child, write)
     if not whole:
         return False
-    nulls = {} if parent.as_list else dict.fromkeys(parent.schema.required_nullables(), "null")
+    nulls = {} if parent.as_list else dict.fromkeys(parent.schema.required_nullables([*keys, *repeated]), "null")
     for key, written in (nulls | {key: f"[{', '.join(items)}]" for key, items in repeated.items()}).items():
         if key in repeated or key not in keys:
             start(key)

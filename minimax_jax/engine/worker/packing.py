@@ -41,6 +41,8 @@ class Rows(NamedTuple):
     penalized: Column
     key_high: UInt32[Array, " rows"]
     key_low: UInt32[Array, " rows"]
+    min_length: Column
+    """Of the sequence, before a stop token may follow it."""
     top_k: Column
     temperature: Float32[Array, " rows"]
     top_p: Float32[Array, " rows"]
@@ -64,18 +66,20 @@ class Rows(NamedTuple):
 
 
 _DTYPES = {"i": jnp.int32, "I": jnp.uint32, "f": jnp.float32}
-_STEP, _SETTINGS = struct.Struct("i" * 9), struct.Struct("iIIiffffff")
+_STEP, _SETTINGS = struct.Struct("i" * 9), struct.Struct("iIIiiffffff")
 COLUMNS = len(Rows._fields)
 
 
 def settings(sequence: Sequence) -> bytes:
     """The columns that are the same at every step."""
-    return _pack_settings(sequence.params, *sequence.key.tolist())
+    return _pack_settings(sequence.params, *sequence.key.tolist(), sequence.prompt_length + sequence.params.min_tokens)
 
 
-def _pack_settings(p: SamplingParams, *key: int) -> bytes:
+def _pack_settings(p: SamplingParams, *key_and_min_length: int) -> bytes:
     penalties = p.presence_penalty, p.frequency_penalty, p.repetition_penalty
-    return _SETTINGS.pack(has_penalty(p), *key, int(p.top_k), p.temperature, p.top_p, p.min_p, *penalties)
+    return _SETTINGS.pack(
+        has_penalty(p), *key_and_min_length, int(p.top_k), p.temperature, p.top_p, p.min_p, *penalties
+    )
 
 
 def pack(
@@ -96,7 +100,8 @@ def pack(
 
 
 def has_penalty(params: SamplingParams) -> bool:
-    return (params.presence_penalty, params.frequency_penalty, params.repetition_penalty) != (0, 0, 1)
+    penalties = params.presence_penalty, params.frequency_penalty, params.repetition_penalty
+    return penalties != (0, 0, 1) or bool(params.logit_bias or params.min_tokens)
 
 
-_PADDING = _pack_settings(SamplingParams(temperature=0), 0, 0)
+_PADDING = _pack_settings(SamplingParams(temperature=0), 0, 0, 0)

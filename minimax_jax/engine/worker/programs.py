@@ -5,7 +5,7 @@ import functools
 import logging
 import os
 from collections.abc import Callable, Iterator
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor, as_completed
 from typing import Any
 
 import jax
@@ -22,6 +22,7 @@ from minimax_jax.model.fusing import fused
 from minimax_jax.model.sharding import sharding
 from minimax_jax.model.stack import MiniMax
 from minimax_jax.model.vocabulary import Vocabulary
+from minimax_jax.progress import progress_bar
 from pallas_kernels.common.compat import compiler_options
 
 SCORED_ROWS = 32
@@ -94,8 +95,11 @@ class Programs:
         started: Future[list[Future]] = pool.submit(lambda: [pool.submit(each.compile) for each in self.lower_all()])
         try:
             yield
-            for each in started.result():
-                each.result()
+            # The bar waits until now, to leave the screen to a download's.
+            with progress_bar("Compiling", len(futures := started.result())) as report:
+                for done, each in enumerate(as_completed(futures), start=1):
+                    each.result()
+                    report(done)
         finally:
             pool.shutdown(wait=False, cancel_futures=True)
 

@@ -4,13 +4,14 @@ Nothing here waits for a device. Each public method gives orders, which every ho
 """
 
 import functools
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 from jaxtyping import Array, Float32, Int
 
+from minimax_jax.config.sampling import MOST_BIASED, SamplingParams
 from minimax_jax.distributed import Hosts
 from minimax_jax.engine.sampler import Logits
 from minimax_jax.engine.sequence import Chunk, Fork, Sequence
@@ -22,6 +23,7 @@ from minimax_jax.engine.worker.programs import SCORED_ROWS, Programs
 from minimax_jax.model.batch import Hidden
 from minimax_jax.model.cache import allocate, reserve
 from minimax_jax.model.stack import MiniMax
+from minimax_jax.progress import progress_bar
 
 _PENALIZE, _TRUNCATE, _RATE = 1, 2, 4
 
@@ -78,12 +80,14 @@ class Runner:
 
     def warm_up(self) -> None:
         """Compile every program, by running it on padding, which changes no sequence's state."""
-        for bucket in self.buckets:
-            self._forward([], bucket)
-            self._lead("sample", np.array(_PENALIZE | _TRUNCATE | _RATE, np.int32), self._all_allowed())
+        with progress_bar("Warming up", len(self.buckets)) as report:
+            for done, bucket in enumerate(self.buckets, start=1):
+                self._forward([], bucket)
+                self._lead("sample", np.array(_PENALIZE | _TRUNCATE | _RATE, np.int32), self._all_allowed())
+                report(done)
         # A write past the last slot is dropped, and a copy of a place to itself changes nothing.
         self._assign(nowhere := len(self.state.latest), [])
-        self._remember(nowhere, [], [])
+        self._remember(nowhere, [], [], SamplingParams())
         self.fork(Fork(0, 0, 0, 0))
         hidden = np.zeros((1, self.programs.config.hidden_size), np.float32)
         self.hosts.fetch([*self.score(hidden, np.zeros(1, np.int32)), self.state.latest])
@@ -112,7 +116,7 @@ class Runner:
         if len(sequence.pages) > 1:  # A lone page goes with its step.
             self._assign(slot, sequence.pages)
         if has_penalty(params):
-            self._remember(slot, sequence.prompt, sequence.generated)
+            self._remember(slot, sequence.prompt, sequence.generated, params)
 
     def _forward(self, chunks: list[Chunk], bucket: Bucket) -> None:
         self._lead("decode" if bucket.decode else "mixed", *pack(chunks, bucket, self._settings))
@@ -122,10 +126,17 @@ class Runner:
         row[: len(pages)] = pages
         self._lead("assign", np.array(slot, np.int32), row)
 
-    def _remember(self, slot: int, prompt: list[int], generated: list[int]) -> None:
-        count = functools.partial(np.bincount, minlength=self.programs.vocabulary.size)
+    def _remember(self, slot: int, prompt: list[int], generated: list[int], params: SamplingParams) -> None:
+        vocabulary, biases = self.programs.vocabulary, params.logit_bias or {}
+
+        def padded(values: Iterable[float], dtype: type) -> np.ndarray:
+            return np.array([*values, *[vocabulary.size] * MOST_BIASED][:MOST_BIASED], dtype)
+
+        count = functools.partial(np.bincount, minlength=vocabulary.size)
         seen = count(np.array(prompt, int)) > 0, count(np.array(generated, int)).astype(np.int32)
-        self._lead("remember", np.array(slot, np.int32), *seen)
+        stops = *vocabulary.stop_token_ids * (not params.ignore_eos), *(params.stop_token_ids or ())
+        lists = padded(biases, np.int32), padded(biases.values(), np.float32), padded(stops, np.int32)
+        self._lead("remember", np.array(slot, np.int32), *seen, *lists)
 
     def _all_allowed(self) -> np.ndarray:
         rows, vocab = self._forwarded.logits.shape

@@ -30,10 +30,14 @@ Index = Int[Array, ""]
 
 
 class History(NamedTuple):
-    """The tokens that each slot's sequence has seen. Only sequences with a penalty keep theirs true."""
+    """The tokens that each slot's sequence has seen, and those that it biases. Only one with a penalty keeps them."""
 
     in_prompt: Bool[Array, "slots vocab"]
     generated: Int[Array, "slots vocab"]
+    biased: Int[Array, "slots most"]
+    biases: Float32[Array, "slots most"]
+    stops: Int[Array, "slots most"]
+    """Like `biased`, these are padded with an id past the vocabulary."""
 
 
 class State(NamedTuple):
@@ -100,8 +104,12 @@ def _live_logits(model: MiniMax, last: Hidden, lengths: Int[Array, " rows"]) -> 
 
 
 def penalize(logits: Logits, packed: Packed, history: History) -> Logits:
-    rows = Rows.unpack(packed)
-    return sampler.penalize(logits, history.in_prompt[rows.slots], history.generated[rows.slots], rows.penalties)
+    rows, row = Rows.unpack(packed), jnp.arange(len(logits))[:, None]
+    own, wanted = jax.tree.map(lambda table: table[rows.slots], history), rows.penalized[:, None] > 0
+    short = (rows.context + rows.lengths < rows.min_length)[:, None]
+    logits = logits.at[row, own.biased].add(jnp.where(wanted, own.biases, 0), mode="drop")
+    logits = logits.at[row, own.stops].add(jnp.where(wanted & short, -jnp.inf, 0), mode="drop")
+    return sampler.penalize(logits, own.in_prompt, own.generated, rows.penalties)
 
 
 def truncate(logits: Logits, packed: Packed, usable: Usable) -> Logits:

@@ -1,49 +1,30 @@
-"""The bodies of requests. A parameter that is not named here is refused, and a null is the same as leaving one out."""
+"""The bodies of chat completions and of completions, with the fields that vLLM and MiniMax's API add."""
 
-import dataclasses
-import itertools
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_validator, model_validator
+from pydantic import Field, field_validator, model_validator
 
-from minimax_jax.config.sampling import MAX_LOGPROBS, SamplingParams
+from minimax_jax.chat.template import with_endings
+from minimax_jax.config.sampling import MAX_LOGPROBS, SamplingParams, StructuredOutputsParams
+from minimax_jax.server.chat import Chat, Effort, Thinking
 from minimax_jax.server.errors import ApiError
+from minimax_jax.server.fields import MOST_STOPS, Body, Fields, Json, Messages, Stops, Tools
 
-# The engine's thread checks every stop at every token, so one client's long list would slow all the others.
-MOST_STOPS = 64
-MOST_CHOICES, MOST_MESSAGES, MOST_TOOLS = 128, 20_000, 2048
-Stop = Annotated[str, Field(min_length=1, max_length=256)]
+MOST_CHOICES = 128
 Best = Annotated[int, Field(ge=0, le=MAX_LOGPROBS)]
-Json = dict[str, Any]
 
 
-class Strict(BaseModel):
-    model_config = ConfigDict(extra="forbid", strict=True)
-
-    @model_validator(mode="before")
-    @classmethod
-    def _drop_nulls(cls, given: Any) -> Any:
-        """One key too many is enough to refuse, and each of a million would get its own error."""
-        if not isinstance(given, dict):
-            return given
-        return dict(
-            itertools.islice((item for item in given.items() if item[1] is not None), len(cls.model_fields) + 1)
-        )
-
-
-class StreamOptions(Strict):
+class StreamOptions(Fields):
+    harmless = ("include_obfuscation",)
     include_usage: bool = False
 
 
-class JsonSchema(Strict):
-    name: str = ""
-    description: str = ""
+class JsonSchema(Fields):
+    harmless = ("name", "description", "strict")
     schema_: Json = Field(alias="schema")
-    strict: bool = True
-    """The schema is enforced either way."""
 
 
-class ResponseFormat(Strict):
+class ResponseFormat(Fields):
     type: Literal["text", "json_object", "json_schema"] = "text"
     json_schema: JsonSchema | None = None
 
@@ -53,96 +34,83 @@ class ResponseFormat(Strict):
             raise ValueError('json_schema must be given exactly when the type is "json_schema"')
         return self
 
-    @property
-    def enforced(self) -> Json | None:
-        return self.json_schema.schema_ if self.json_schema else {"json_object": {"type": "object"}}.get(self.type)
+
+class Structured(Fields):
+    unsupported = {"structural_tag": None, "whitespace_pattern": None, "disable_additional_properties": False}
+    harmless = ("disable_any_whitespace", "disable_fallback")
+    json_: Json | str | None = Field(None, alias="json")
+    regex: str | None = None
+    choice: list[str] | None = Field(None, fail_fast=True)
+    grammar: str | None = None
+    json_object: bool | None = None
 
 
-class Name(Strict):
-    name: str = Field(pattern=r"""^[^\s<>"'()\\]+$""")
-    """The formats have no way to escape the characters that are left out."""
+class Reasoning(Fields):
+    """As OpenRouter has it."""
+
+    unsupported = {"exclude": False}
+    effort: Effort | None = None
+    enabled: bool | None = None
 
 
-class Function(Name):
-    description: str = ""
-    parameters: Json = {}
-    strict: bool = False
+class SampledBody(Body):
+    """What both routes take."""
 
+    harmless = {"metadata", "store", "service_tier", "safety_identifier", "prediction", "request_id", "cache_control"}
+    harmless |= {"prompt_cache_key", "prompt_cache_options", "prompt_cache_retention", "priority"}
+    unsupported = {"use_beam_search": False, "length_penalty": 1, "add_special_tokens": False, "suffix": ""}
+    unsupported |= dict.fromkeys(
+        ("allowed_token_ids", "truncate_prompt_tokens", "prompt_logprobs", "logits_processors")
+    )
+    unsupported |= dict.fromkeys(f"guided_{kind}" for kind in ("json", "regex", "choice", "grammar"))
 
-class Tool(Strict):
-    type: Literal["function"]
-    function: Function
-
-
-class NamedTool(Strict):
-    type: Literal["function"]
-    function: Name
-
-
-class Body(Strict):
-    """What both routes take. The sampling fields are those of `SamplingParams`, which checks their values."""
-
-    model: str | None = None
-    stream: bool = False
-    stream_options: StreamOptions | None = None
+    stream_options: StreamOptions = StreamOptions()
     response_format: ResponseFormat = ResponseFormat()
+    structured_outputs: Structured | None = None
     n: int = Field(1, ge=1, le=MOST_CHOICES)
-    seed: int | None = None
-    stop: list[Stop] | None = Field(None, max_length=MOST_STOPS, fail_fast=True)
+    best_of: int | None = None
+    stop: Stops | None = None
     stop_token_ids: list[int] | None = Field(None, max_length=MOST_STOPS, fail_fast=True)
-    temperature: float | None = None
-    top_p: float | None = None
-    top_k: int | None = None
+    bad_words: Stops | None = None
+    logit_bias: Json | None = None
+    min_tokens: int | None = None
     min_p: float | None = None
     presence_penalty: float | None = None
     frequency_penalty: float | None = None
     repetition_penalty: float | None = None
     ignore_eos: bool | None = None
+    include_stop_str_in_output: bool | None = None
     skip_special_tokens: bool | None = None
-    cache_salt: str = Field("", max_length=1024)
-
+    return_token_ids: bool = False
     user: str | None = None
-    """It labels a request, and by OpenAI's definition changes nothing."""
-    logit_bias: Json = {}
 
     @field_validator("stop", mode="before")
     @classmethod
     def _listed(cls, stop: Any) -> Any:
         return [stop] if isinstance(stop, str) else stop
 
-    @model_validator(mode="after")
-    def _check_body(self) -> Self:
-        if self.logit_bias:
-            raise ApiError(400, "This server does not implement logit_bias. Leave it out.", param="logit_bias")
-        if self.stream_options and not self.stream:
-            raise ApiError(400, "stream_options needs stream to be true.", param="stream_options")
-        return self
-
-    @classmethod
-    def checked(cls, given: Json) -> Self:
-        try:
-            return cls.model_validate(given)
-        except ValidationError as error:
-            raise _explain(error) from None
-
     @property
     def choices(self) -> int:
         return self.n
 
     def sampling(self, defaults: SamplingParams, **others: Any) -> SamplingParams:
-        names = Body.model_fields.keys() & {field.name for field in dataclasses.fields(defaults)}
-        given = {name: value for name in names if (value := getattr(self, name)) is not None}
-        if self.seed is not None:
-            given["seed"] = self.seed % 2**64  # OpenAI's may be negative
-        return dataclasses.replace(defaults, **given | others)
+        format, structured = self.response_format, self.structured_outputs
+        if self.best_of not in (None, self.n):
+            raise ApiError(400, "This server does not implement best_of. Leave it out.", param="best_of")
+        if structured and format.type != "text":
+            raise ApiError(400, "Give response_format or structured_outputs, and not both.", param="structured_outputs")
+        wanted = structured.model_dump(by_alias=True) if structured else {}
+        if format.type != "text":
+            wanted = {"json": format.json_schema.schema_} if format.json_schema else {"json_object": True}
+        enforced = StructuredOutputsParams(**wanted) if wanted else None
+        return super().sampling(defaults, structured_outputs=enforced, **others)
 
 
-class CompletionBody(Body):
+class CompletionBody(SampledBody):
     prompt: list[str | Annotated[list[int], Field(fail_fast=True)]] = Field(min_length=1, fail_fast=True)
     max_tokens: int = Field(16, ge=0)
     echo: bool = False
     logprobs: Best | None = None
-    best_of: int | None = None
 
     @field_validator("prompt", mode="before")
     @classmethod
@@ -154,8 +122,6 @@ class CompletionBody(Body):
 
     @model_validator(mode="after")
     def _check(self) -> Self:
-        if self.best_of not in (None, self.n):
-            raise ApiError(400, "This server does not implement best_of. Leave it out.", param="best_of")
         if not self.max_tokens and not self.echo:
             raise ApiError(400, "max_tokens can be 0 only with echo.", param="max_tokens")
         return self
@@ -165,28 +131,28 @@ class CompletionBody(Body):
         return self.n * len(self.prompt)
 
 
-class ChatBody(Body):
-    messages: list[Json] = Field(max_length=MOST_MESSAGES, fail_fast=True)
+class ChatBody(SampledBody):
+    unsupported = {**SampledBody.unsupported, "modalities": ["text"], "verbosity": "medium", "echo": False}
+    unsupported |= dict.fromkeys(("audio", "functions", "function_call", "moderation", "chat_template", "documents"))
+    unsupported |= {"web_search_options": None, "thinking_token_budget": None, "include_reasoning": True}
+
+    messages: Messages
     max_tokens: int | None = Field(None, ge=1)
     max_completion_tokens: int | None = Field(None, ge=1)
     logprobs: bool = False
     top_logprobs: Best = 0
-    tools: list[Json] = Field([], max_length=MOST_TOOLS, fail_fast=True)
+    tools: Tools = []
     """As they were sent, because the prompt must keep the order of their keys."""
-    tool_choice: Literal["none", "auto", "required"] | NamedTool = "auto"
+    tool_choice: Literal["none", "auto", "required"] | Json = "auto"
     parallel_tool_calls: bool = True
     chat_template_kwargs: Json = {}
+    add_generation_prompt: bool | None = None
+    continue_final_message: bool = False
+    thinking: Thinking | bool | None = None
+    reasoning: Reasoning = Reasoning()
+    reasoning_effort: Effort | None = None
     reasoning_split: bool | None = None
     """As in MiniMax's API: true adds `reasoning_details`, and false leaves the reasoning in the content."""
-    store: Literal[False] = False
-
-    @field_validator("tools")
-    @classmethod
-    def _well_formed(cls, tools: list[Json]) -> list[Json]:
-        names = [Tool.model_validate(tool).function.name for tool in tools]
-        if len(set(names)) < len(names):
-            raise ValueError("two tools have the same name")
-        return tools
 
     @model_validator(mode="after")
     def _check(self) -> Self:
@@ -194,30 +160,44 @@ class ChatBody(Body):
             raise ApiError(400, "max_tokens and max_completion_tokens differ. Give one.", param="max_tokens")
         if self.top_logprobs and not self.logprobs:
             raise ApiError(400, "top_logprobs needs logprobs to be true.", param="top_logprobs")
-        if self.must_call and not self.callable:
-            raise ApiError(400, "tool_choice asks for a tool that is not in tools.", param="tool_choice")
         return self
 
-    @property
-    def must_call(self) -> bool:
-        return self.tool_choice not in ("none", "auto")
+    def chat(self) -> Chat:
+        mode, allowed, parallel = self._choice()
+        thinking = self.reasoning.enabled if self.thinking is None else self.thinking
+        return Chat(
+            messages=self.messages,
+            tools=[_shown(index, tool) for index, tool in enumerate(self.tools)],
+            mode=mode,
+            allowed=allowed,
+            parallel=parallel and self.parallel_tool_calls,
+            thinking=Thinking(type="enabled" if thinking else "disabled") if isinstance(thinking, bool) else thinking,
+            effort=self.reasoning_effort or self.reasoning.effort,
+            settings=with_endings(self.chat_template_kwargs, self.add_generation_prompt, self.continue_final_message),
+        )
 
-    @property
-    def callable(self) -> list[Function]:
-        """The tools that `tool_choice` allows."""
-        functions, choice = [Tool.model_validate(tool).function for tool in self.tools], self.tool_choice
-        if isinstance(choice, NamedTool):
-            return [function for function in functions if function.name == choice.function.name]
-        return [] if choice == "none" else functions
+    def _choice(self) -> tuple[Any, list[str] | None, bool]:
+        match self.tool_choice:
+            case str(mode):
+                return mode, None, True
+            case {
+                "type": "allowed_tools",
+                "allowed_tools": {"mode": "auto" | "required" as mode, "tools": list(tools)},
+            }:
+                return mode, list(map(_name, tools)), True
+        return "required", [_name(self.tool_choice)], False
 
 
-def _explain(error: ValidationError) -> ApiError:
-    first = max(error.errors(include_input=False)[:2], key=lambda each: len(each["loc"]))
-    # Pydantic's own names for the branches of a union have brackets, and would mean nothing to a client.
-    place = ".".join(str(step) for step in first["loc"] if "[" not in str(step) and step not in ("str", "NamedTool"))[
-        :200
-    ]
-    if first["type"] == "extra_forbidden":
-        message = f"This server does not implement {place}. Leave it out."
-        return ApiError(400, message, param=place, code="unsupported_parameter")
-    return ApiError(400, f"{place}: {first['msg'].removeprefix('Value error, ')}.", param=place)
+def _name(chosen: Any) -> str:
+    match chosen:
+        case {"type": "function", "function": {"name": str(name)}}:
+            return name
+    raise ApiError(400, "tool_choice must be a mode, a function or allowed_tools.", param="tool_choice")
+
+
+def _shown(index: int, tool: Json) -> Json:
+    """Without what is not for the model, which a template would write into the prompt."""
+    if tool.get("type") != "function" or not isinstance(tool.get("function"), dict):
+        raise ApiError(400, f'tools.{index} must have the type "function", and a function.', param="tools")
+    function = {key: value for key, value in tool["function"].items() if value is not None and key != "cache_control"}
+    return {key: function if key == "function" else value for key, value in tool.items() if key in ("type", "function")}

@@ -128,6 +128,12 @@ def test_finetune_checks_its_data_and_options_before_the_download(hub, tmp_path,
     assert_no_weights_came(hub)
 
 
+def test_a_download_dir_takes_the_place_of_the_cache(hub, tmp_path):
+    LLM(REPO, tokenizer=REPO, download_dir=tmp_path / "models", tensor_parallel_size=1)
+    assert list((tmp_path / "models").glob(f"models--*/snapshots/*/{SHARD}"))
+    assert not (tmp_path / "cache").exists()
+
+
 def test_only_what_is_needed_is_downloaded(hub, tmp_path):
     needed = {path.name for path in hub.folder.iterdir()}
     for name in ("modeling.py", "pytorch_model.bin", "draft.safetensors", "README.md"):
