@@ -76,9 +76,10 @@ def test_the_script_with_structured_outputs(llm):
         {"json": "{"},
         {"regex": "("},
         {"choice": []},
+        {"regex": "a" * 2**20},
         {"regex": "a", "json": {}},
     ):
-        with pytest.raises(InputError, match=r"structured_outputs|cannot be enforced"):
+        with pytest.raises(InputError, match=r"structured_outputs|enforce"):
             texts(**wanted)
 
 

@@ -10,6 +10,7 @@ from minimax_jax.structured.lark import Grammar, either, escape, literal
 from minimax_jax.structured.schema import Function
 from minimax_jax.structured.strings import ANY
 
+MOST_CHARACTERS = 2**20
 # M2 ends its reasoning with a blank line, and then begins its calls on a new one.
 _BLANK_LINES = r"/\n{1,3}/?"
 
@@ -29,6 +30,10 @@ def reply_grammar(turn: Turn, wanted: StructuredOutputsParams | None, choice: To
     grammar, format, (functions, must_call, several) = Grammar(), turn.format, choice
     if wanted is None and not must_call and (not functions or (several and not any(f.strict for f in functions))):
         return None
+    if len(repr((wanted, functions))) > MOST_CHARACTERS:
+        raise InputError(
+            f"The schemas or the grammar have over {MOST_CHARACTERS} characters, which is too many to enforce."
+        )
     if functions and not format.calls:
         raise InputError("This model's chat template has no format for tool calls, so they cannot be constrained.")
 

@@ -1,6 +1,7 @@
 """The `serve` command."""
 
 import importlib.util
+import logging
 from typing import Annotated, Any
 
 import typer
@@ -13,6 +14,8 @@ from minimax_jax.errors import InputError
 from minimax_jax.llm import LLM
 
 NEEDS = ("fastapi", "prometheus_client", "uvicorn")
+
+logger = logging.getLogger(__name__)
 
 ServerFlags = Annotated[Given, Flags(ServerOptions)]
 EngineFlags = Annotated[Given, Flags(LoadOptions, SourceOptions, Limits, RequestOptions, VllmOptions)]
@@ -31,6 +34,8 @@ class _Served(LLM):
                     f"{parser} reads {PARSERS[parser]}'s replies, but this model's chat template is {format.name}. "
                     "Leave the flag out."
                 )
+        if self._server.enable_auto_tool_choice:
+            logger.info("enable_auto_tool_choice is not needed. Calls are always read.")
         if settings := self._server.chat_template_kwargs:
             self._requests.template.render([{"role": "user", "content": "Hi"}], **settings)
 

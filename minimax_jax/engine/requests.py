@@ -11,7 +11,8 @@ import numpy as np
 from convert.checkpoint import Checkpoint
 from convert.metadata import Metadata
 from minimax_jax.chat.control_tokens import unescape
-from minimax_jax.chat.formats.base import PLAIN, ReplyFormat
+from minimax_jax.chat.formats import detect_format
+from minimax_jax.chat.formats.base import PLAIN
 from minimax_jax.chat.grammar import FREE, ToolChoice, reply_grammar
 from minimax_jax.chat.parser import parse_reply
 from minimax_jax.chat.template import ChatTemplate
@@ -79,8 +80,10 @@ class Requests:
     def template(self) -> ChatTemplate:
         return self._templates(None)
 
-    def grammars(self, format: ReplyFormat) -> "GrammarCompiler":
-        return self._compilers(format.tags)
+    def grammars(self, turn: Turn | None = None) -> "GrammarCompiler":
+        """One takes seconds to make, so plain prompts share that of the model's own chats."""
+        own = str(self.need_tokenizer().pretrained.chat_template)
+        return self._compilers((turn.format if turn else detect_format(own)).tags)
 
     def _make_template(self, source: str | None) -> ChatTemplate:
         return ChatTemplate(self.need_tokenizer(), self._capacity.max_model_len, source)
@@ -141,7 +144,7 @@ class Requests:
         choice: ToolChoice = FREE,
     ) -> Request:
         tokens, longest = self._check_prompt(name, tokens, room=1), self._capacity.max_model_len
-        constraint = self._constraint(turn or Turn(PLAIN), params, choice)
+        constraint = self._constraint(turn, params, choice)
         with self._seeding:
             seeds = (self._seeds if params.seed is None else np.random.SeedSequence(params.seed)).spawn(params.n)
         sequences = [
@@ -160,9 +163,9 @@ class Requests:
         ]
         return Request(text, sequences, turn)
 
-    def _constraint(self, turn: Turn, params: SamplingParams, choice: ToolChoice) -> Any:
-        grammar = reply_grammar(turn, params.structured_outputs, choice)
-        matcher = grammar and self.grammars(turn.format).start(grammar, may_stop=not params.ignore_eos)
+    def _constraint(self, turn: Turn | None, params: SamplingParams, choice: ToolChoice) -> Any:
+        grammar = reply_grammar(turn or Turn(PLAIN), params.structured_outputs, choice)
+        matcher = grammar and self.grammars(turn).start(grammar, may_stop=not params.ignore_eos)
         words = params.bad_words
         return BadWords(words, self.need_tokenizer(), self._vocab_size, matcher) if words else matcher
 

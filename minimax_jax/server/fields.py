@@ -45,7 +45,7 @@ class Fields(BaseModel):
         for name in given.keys() - known:
             if name not in cls.unsupported:
                 _log_once(name)
-            elif given[name] not in (cls.unsupported[name], [], {}):
+            elif given[name] not in (cls.unsupported[name], []):
                 message = f"This server does not implement {name}. Leave it out."
                 raise ApiError(400, message, param=name, code="unsupported_parameter")
         return given

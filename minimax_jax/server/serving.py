@@ -112,7 +112,7 @@ def _prepare(llm: LLM, service: Service) -> Backend:
     engine, tokenizer = llm._engine, llm._requests.need_tokenizer()
     format = detect_format(str(tokenizer.pretrained.chat_template))
     logger.info("Replies are read as %s. Compiling every step, so that no request has to wait for that", format.name)
-    token_bytes = llm._requests.grammars(format).token_bytes
+    token_bytes = llm._requests.grammars().token_bytes
     llm.warm_up()
     gc.freeze()  # A collection stops every thread, and would otherwise walk all that compiling has left.
     service.metrics.watch(engine.scheduler)

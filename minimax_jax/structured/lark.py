@@ -6,6 +6,7 @@ from typing import Any
 
 from minimax_jax.config.sampling import StructuredOutputsParams
 from minimax_jax.errors import InputError
+from minimax_jax.structured.schema import part
 from minimax_jax.structured.strings import ANY, FORMATS, whole
 
 # llguidance sees at once that the opposite of this is empty. For `ANY`, which is only valid UTF-8, it would search
@@ -90,5 +91,5 @@ def _enforceable(node: Any, named: bool = False) -> Any:
     if "discriminator" in node and "oneOf" in node:  # At most one branch can hold.
         node["anyOf"], _ = node.pop("oneOf"), node.pop("discriminator")
     if (name := str(node.pop("format", None))) in FORMATS:
-        node["allOf"] = [*node.get("allOf", ()), {"pattern": f"^({FORMATS[name]})$"}]
+        node["allOf"] = [*part(node, "allOf", list), {"pattern": f"^({FORMATS[name]})$"}]
     return node

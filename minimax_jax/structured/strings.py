@@ -43,7 +43,7 @@ FORMATS = {
 }
 """Any other format, such as pydantic's "path", only describes its string."""
 
-_PIECE = re.compile(r"\\.|\[\^?(?:\\.|[^\]])*\]|.", re.DOTALL)
+_PIECE = re.compile(r"\\.|\[(?:\\.|[^\]\\])*+\]?|.", re.DOTALL)
 
 
 def whole(pattern: str, outside: str = "") -> str:

@@ -218,6 +218,8 @@ def test_a_failure_within_a_stream_is_raised_by_the_client(server, kind):
         ("/v1/responses", {"input": [{"type": "reasoning", "encrypted_content": "minimax-jax:é"}]}, "damaged"),
         ("/v1/responses", {"tools": [{"type": "web_search"}]}, "takes only functions"),
         ("/v1/responses", {"background": True}, "does not implement background"),
+        ("/v1/chat/completions", {"web_search_options": {}}, "does not implement web_search_options"),
+        ("/v1/completions", {"structured_outputs": {"regex": "[" + "\\" * 999}}, "cannot be enforced"),
         ("/tokenize", {"prompt": "a"}, "exactly one"),
         ("/detokenize", {"tokens": [288]}, "out of range"),
     ],
