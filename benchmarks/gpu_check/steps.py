@@ -29,7 +29,7 @@ from minimax_jax.engine.worker.runner import Runner
 from minimax_jax.loading.dummy import RandomWeights
 from minimax_jax.loading.prepare import describe_model
 from minimax_jax.loading.weights import load_weights
-from minimax_jax.model.cache import pages_for
+from minimax_jax.model.cache import allocate, pages_for
 from minimax_jax.model.sharding import make_mesh
 from minimax_jax.model.stack import MiniMax
 from pallas_kernels.dispatch import Kernels
@@ -106,6 +106,7 @@ class _Engine:
     def load(self) -> None:
         load_weights(self._model, self._source, tokenizer=None, for_engine=True)
         self._runner = Runner(self._model, self._capacity, ALONE)
+        self._runner.state = allocate(self._runner.programs.state)  # The context is read, though nothing wrote it.
 
     def milliseconds(self, repeats: int) -> float:
         started = time.perf_counter()

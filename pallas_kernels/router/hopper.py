@@ -1,7 +1,7 @@
 """The router's scores, top-k and routing weights in one kernel.
 
-One block     one token. Every group of four threads holds all of its scores, so a maximum takes two shuffles.
-Shared        nothing, so there is no barrier or commit to get wrong
+One block     one token. Its scores are dealt out to the 128 threads or, if they do not divide, to each group of four.
+Shared        only what a reduction across warps needs, which Mosaic synchronises
 Registers     the scores, and the same with the bias, from which each expert is struck once it is chosen
 
 The float32 product is XLA's. For few tokens it has to be split along the columns to fill the GPU, and the kernel adds
@@ -21,13 +21,13 @@ from pallas_kernels.dispatch import launcher
 from pallas_kernels.matmul.dense import einsum
 from pallas_kernels.router.xla import Chosen, Hidden, Weight
 
-_PART_COLUMNS, _FEW_TOKENS = 384, 256
+_PART_COLUMNS = 384
 
 
 def choose_experts(
     x: Hidden, weight: Weight, bias: Array | None, first: Array, live: Array, count: int, scoring: str
 ) -> Chosen:
-    parts = x.shape[1] // _PART_COLUMNS if len(x) <= _FEW_TOKENS and x.shape[1] % _PART_COLUMNS == 0 else 1
+    parts = x.shape[1] // _PART_COLUMNS if x.shape[1] % _PART_COLUMNS == 0 else 1
     logits = einsum("tpk,epk->pte", x.reshape(len(x), parts, -1), weight.reshape(len(weight), parts, -1))
     return launcher(functools.partial(_launch, count, scoring))(logits, bias, first, live)
 
@@ -51,7 +51,8 @@ def _body(
     chosen: Int32[Ref, "tokens chosen"],
     weights: Float32[Ref, "tokens chosen"],
 ) -> None:
-    token, experts, layout = lax.axis_index("token"), logits.shape[2], WGMMA.reduce(0)
+    token, experts = lax.axis_index("token"), logits.shape[2]
+    layout = WGMMA.reduce(0) if experts % 128 else plgpu.Layout.WG_STRIDED((experts,), vec_size=1)
     parts = (plgpu.load(logits.at[part, token], layout=layout, optimized=False) for part in range(logits.shape[0]))
     own = functools.reduce(jnp.add, parts)
     if scoring == "softmax":

@@ -16,6 +16,8 @@ from pallas_kernels.router import xla
 from pallas_kernels.router.xla import Chosen, Hidden, Weight
 
 MOST_EXPERTS = 256
+MOST_TOKENS = 256
+"""Past this the work outweighs its launches, and a block for each token is too little."""
 
 implementation = functools.partial(dispatch.implementation, __package__)
 
@@ -49,7 +51,7 @@ def choose_experts(
     live = (jnp.ones(tokens) if live is None else live).astype(jnp.int32)
     arrays = x, weight, bias, jnp.asarray(first, jnp.int32).reshape(1), live
     # Every released model's router is one that the kernel takes. A bias for each token is for replaying choices.
-    if experts % 8 == 0 and experts <= MOST_EXPERTS and (bias is None or bias.ndim == 1):
+    if tokens <= MOST_TOKENS and experts % 8 == 0 and experts <= MOST_EXPERTS and (bias is None or bias.ndim == 1):
         check = Check("the router", _sample, (experts, hidden, count, scoring, bias is not None), step_size(tokens)[:1])
         if dispatch.select(check, kernels, None) == "pallas":
             return _on_kernel(count, scoring, *arrays)

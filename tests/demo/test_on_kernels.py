@@ -67,7 +67,9 @@ def smollm2(tmp_path_factory):
 
 
 @pytest.mark.hub
-@pytest.mark.parametrize(("fp8", "bound"), [(False, 0.02), (True, 0.1)], ids=["bfloat16", "FP8 weights and cache"])
+@pytest.mark.parametrize(
+    ("fp8", "bound"), [(False, 0.02), *exhaustive((True, 0.1))], ids=["bfloat16", "FP8 weights and cache"]
+)
 @pytest.mark.parametrize(("layers", "count"), [(2, 2), *exhaustive((None, 4))])
 def test_smollm2_picks_the_greedy_tokens_of_float32_xla(smollm2, tmp_path, record_property, layers, count, fp8, bound):
     exact = pad_checkpoint(first_layers(smollm2, tmp_path / "cut", layers), tmp_path / "padded")

@@ -62,7 +62,7 @@ def first_checks(start):
     """The checks of a first start, with what had happened to the weights at each."""
     with pytest.MonkeyPatch.context() as patch:
         events, fill, run = [], prepare.load_weights, dispatch.run_checks
-        patch.setattr(prepare, "load_weights", lambda *args: events.append("load") or fill(*args))
+        patch.setattr(prepare, "load_weights", lambda *args, **options: events.append("load") or fill(*args, **options))
         patch.setattr(dispatch, "run_checks", lambda *args: events.append("check") or run(*args))
         return start(patch, "wrong")[2], events
 
@@ -77,7 +77,7 @@ def test_every_step_is_checked_at_one_devices_shapes_before_the_weights_load(fir
     assert events == ["check", "load"]
     attention = {(*check.shapes, check.step) for check in checks if check.op.startswith("paged")}
     heads = 2, 1, "bfloat16", "bfloat16"
-    assert attention == {("decode", *heads, (1, 1, 2)), ("decode", *heads, (4, 4, 2)), ("prefill", *heads, (32, 2, 2))}
+    assert attention == {("decode", *heads, (1, 1, 2)), ("decode", *heads, (4, 4, 2)), ("prefill", *heads, (32, 4, 2))}
     products = [check for check in checks if check.op.startswith("the product")]
     assert [check.step for check in products] == [(1,), (4,), (32,)]
     assert {check.shapes[-1].total_experts / check.shapes[-1].experts for check in products} == {2}

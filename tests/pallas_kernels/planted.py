@@ -9,6 +9,8 @@ import jax.numpy as jnp
 
 from pallas_kernels.attention import xla as attention
 from pallas_kernels.matmul import xla as matmul
+from pallas_kernels.rope import xla as rope
+from pallas_kernels.router import xla as router
 
 
 def _hang(out):
@@ -45,4 +47,6 @@ def kernels(fault):
             paged_prefill=attention.paged_prefill, paged_decode=paged_decode
         ),
         "pallas_kernels.matmul.hopper": matmul,
+        "pallas_kernels.rope.hopper": rope,
+        "pallas_kernels.router.hopper": router,
     }

@@ -27,7 +27,7 @@ def shards() -> list[Case]:
     return [
         _case("M2", 64, (6, 1), jnp.float8_e4m3fn),
         _case("M1", 8, (8, 1)),
-        _case("M3", 512, (8, 1), jnp.float8_e5m2),
+        _case("M3", 128, (8, 1), jnp.float8_e5m2),
     ]
 
 

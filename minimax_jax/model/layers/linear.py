@@ -6,7 +6,7 @@ import jax.numpy as jnp
 from flax import nnx
 from jaxtyping import Array, Float, Float32, Int
 
-from minimax_jax.model.sharding import Axes, device_count, shard_index, sum_over_devices
+from minimax_jax.model.sharding import Axes, shard_index, sum_over_devices
 from minimax_jax.model.weights import Blueprint, Frozen
 from pallas_kernels.matmul import QuantizedWeight, linear
 from pallas_kernels.matmul.quantized import AdaptedWeight, Weight
@@ -21,6 +21,7 @@ class Linear(nnx.Module):
     def __init__(self, blueprint: Blueprint, axes: Axes) -> None:
         self.dtype = blueprint.dtype
         self.kernels = blueprint.kernels
+        self.sharded = blueprint.mesh.size > 1
         self.format = "nvfp4" if "weight_packed" in blueprint else "fp8" if "weight_scale_inv" in blueprint else "plain"
         self.fp8_activations = blueprint.fp8_activations and self.format == "fp8"
         self.adapted = "lora_a" in blueprint
@@ -57,7 +58,7 @@ class Linear(nnx.Module):
 
     def partial_sum(self, x: Float[Array, "tokens in"]) -> Float[Array, "tokens out"]:
         """The same, but if devices will add it up, then already in the dtype in which it travels."""
-        return linear(x.astype(self.dtype), self.matrix, **product_options(self), narrow=device_count() > 1)
+        return linear(x.astype(self.dtype), self.matrix, **product_options(self), narrow=self.sharded)
 
 
 class Projections(nnx.Module):

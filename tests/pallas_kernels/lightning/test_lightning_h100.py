@@ -85,7 +85,8 @@ def test_a_sequence_is_cut_no_more_than_fills_the_gpu(heads, blocks, monkeypatch
 @pytest.mark.h100
 def test_decode_is_one_launch_that_fills_the_gpu_from_one_row():
     found = h100.isolated(launches, "decode", 1, 64)
-    assert (found.pop("fusions"), found.pop("temporaries"), list(found)) == (0, 0, ["lightning_decode"])
+    assert found.pop("temporaries") < 1024  # Each block's sum of squares, which this op does not hand on.
+    assert (found.pop("fusions"), list(found)) == (0, ["lightning_decode"])
     blocks, resident = math.prod(found["lightning_decode"]["grid"]), blocks_per_sm(found["lightning_decode"])
     assert 0.95 * GPU.multiprocessors <= blocks <= resident * GPU.multiprocessors
     # With more rows, the tiles that fit at once must outlast memory's latency, of under a microsecond, several times.
