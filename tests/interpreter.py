@@ -7,6 +7,9 @@ from unittest import mock
 import jax
 import pytest
 
+from pallas_kernels.rope import ops as rope
+from pallas_kernels.router import ops as router
+
 needs_pallas = pytest.mark.skipif(jax.__version_info__ < (0, 11, 2), reason="the kernels need jax 0.11.2 or later")
 
 
@@ -36,3 +39,10 @@ def race_free() -> Iterator[list]:
         gpu_callbacks.reset_gpu_interpret_mode_state()
     assert launches, "no kernel ran in the interpreter"
     assert not any(launch.races_found for launch in launches), "the interpreter found a race"
+
+
+@contextlib.contextmanager
+def few_blocks() -> Iterator[None]:
+    """Leave a prompt's RoPE and routing to XLA. Their kernels have a block for each token, and blocks are slow here."""
+    with mock.patch.object(rope, "MOST_HEADS", 64), mock.patch.object(router, "MOST_TOKENS", 8):
+        yield

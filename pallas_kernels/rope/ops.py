@@ -15,8 +15,8 @@ from pallas_kernels.common.random_steps import normal
 from pallas_kernels.dispatch import Choice, Kernels
 from pallas_kernels.rope.xla import HeadLayout, Heads, Norms, Projected
 
-MOST_TOKENS = 256
-"""Past this the work outweighs its launches, and XLA's wider loads do better."""
+MOST_HEADS = 16384
+"""Over all tokens. Past this the work outweighs its launches, and XLA's wider loads do better."""
 
 implementation = functools.partial(dispatch.implementation, __package__)
 
@@ -38,7 +38,7 @@ def rotate_and_cache(
     if cache.keys.shape[1::2] != layout[1:3] or (cache.index_keys is None) != (not layout.index_dim):
         raise ValueError(f"a cache of shape {list(cache.keys.shape)} does not suit {layout}")
     choice: Choice = "xla"
-    if len(projected) <= MOST_TOKENS:
+    if projected.size <= MOST_HEADS * HEAD_DIM:
         kind = "none" if norms.q is None else "head" if norms.squares is None else "whole"
         check = Check("the QK norm and RoPE", _sample, (tuple(layout), cache.dtype.name, kind), (len(projected),))
         choice = dispatch.select(check, kernels, _obstacle(layout, cache))

@@ -21,13 +21,13 @@ from pallas_kernels.dispatch import launcher
 from pallas_kernels.matmul.dense import einsum
 from pallas_kernels.router.xla import Chosen, Hidden, Weight
 
-_PART_COLUMNS = 384
+_PART_COLUMNS, _FEW_TOKENS = 384, 256
 
 
 def choose_experts(
     x: Hidden, weight: Weight, bias: Array | None, first: Array, live: Array, count: int, scoring: str
 ) -> Chosen:
-    parts = x.shape[1] // _PART_COLUMNS if x.shape[1] % _PART_COLUMNS == 0 else 1
+    parts = x.shape[1] // _PART_COLUMNS if len(x) <= _FEW_TOKENS and x.shape[1] % _PART_COLUMNS == 0 else 1
     logits = einsum("tpk,epk->pte", x.reshape(len(x), parts, -1), weight.reshape(len(weight), parts, -1))
     return launcher(functools.partial(_launch, count, scoring))(logits, bias, first, live)
 

@@ -16,7 +16,7 @@ from pallas_kernels.router import xla
 from pallas_kernels.router.xla import Chosen, Hidden, Weight
 
 MOST_EXPERTS = 256
-MOST_TOKENS = 256
+MOST_TOKENS = 8192
 """Past this the work outweighs its launches, and a block for each token is too little."""
 
 implementation = functools.partial(dispatch.implementation, __package__)

@@ -11,7 +11,7 @@ from convert.padding import pad_checkpoint
 from convert.restate import restate_llama
 from minimax_jax import SamplingParams
 from minimax_jax.demo import SMALL_HYBRID, SOURCE
-from tests.interpreter import needs_pallas
+from tests.interpreter import few_blocks, needs_pallas
 from tests.support import exhaustive, greedy, logits_by_phase, relative_errors, small_llm
 
 pytestmark = [needs_pallas, pytest.mark.interpreted]
@@ -42,6 +42,7 @@ def first_layers(source, destination, count):
     return destination
 
 
+@few_blocks()
 def compare(exact, narrow, messages, count, record_property, **options):
     """The first `count` greedy tokens of float32 XLA, those of the kernels, and the kernels' median errors.
 

@@ -5,7 +5,7 @@ import pytest
 
 import minimax_jax
 from tests import tiny
-from tests.interpreter import needs_pallas, race_free
+from tests.interpreter import few_blocks, needs_pallas, race_free
 from tests.shared import shared
 from tests.support import exhaustive, logits_by_phase, relative_errors, small_llm
 
@@ -30,8 +30,8 @@ def test_samples_prefill_and_decode_with_no_fallback(sample, options, bound, rec
     with np.load(folder / "expected.npz") as values:
         tokens, expected = values["tokens"], values["logits"]
     sizes = {"max_model_len": len(tokens) + 1, "max_num_seqs": 1, "max_num_batched_tokens": len(tokens)}
-    llm = small_llm(folder, dtype="bfloat16", kernels="pallas", **sizes, **options)
-    with race_free():
+    with few_blocks(), race_free():
+        llm = small_llm(folder, dtype="bfloat16", kernels="pallas", **sizes, **options)
         errors = relative_errors(logits_by_phase(llm, tokens, len(tokens) - DECODED), expected)
     for path, part in [("prefill", errors[:-DECODED]), ("decode", errors[-DECODED:])]:
         record_property(f"median error, {path}", float(np.median(part)))

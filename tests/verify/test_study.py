@@ -43,6 +43,7 @@ def test_the_hidden_state_after_3000_tokens_beats_the_fix_proposed_for_transform
     assert np.median(errors[-100:]) < 0.0039
 
 
+@pytest.mark.exhaustive
 def test_trained_weights_drift_only_if_the_state_is_bfloat16(runs):
     tokens = runs.chat_tokens(3000)
     exact, kept = runs.exact(SMALL_HYBRID, tokens).logits, runs.decode(SMALL_HYBRID, tokens).logits

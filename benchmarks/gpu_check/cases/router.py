@@ -17,7 +17,7 @@ def tiny() -> list[Case]:
 
 
 def released() -> list[Case]:
-    return [_case("M2", 256, "sigmoid")]
+    return [_case("M2", 2048, "sigmoid")]
 
 
 def shards() -> list[Case]:
