@@ -64,7 +64,11 @@ def test_queries_and_cache_are_within_their_rounding(kernels, norm, index_dim, r
     held = [(cache.keys, cache.key_scales, k), (cache.values, cache.value_scales, v)]
     for values, scales, expected in held + [(cache.index_keys, None, each) for each in index[1:]]:
         numbers = np.float64(values.view(number_format(values))) * (1 if scales is None else scales[..., None])
-        check(numbers[PAGES[WRITTEN], :, POSITIONS[WRITTEN] % 128], expected[WRITTEN], values.dtype.name)
+        check(
+            numbers[PAGES[WRITTEN], :, POSITIONS[WRITTEN] % 128],
+            expected[WRITTEN],
+            np.dtype(number_format(values)).name,
+        )
         assert numbers.any(axis=(1, 3)).sum() == len(WRITTEN)
 
 
