@@ -49,9 +49,9 @@ def idle_engine(devices: int, sequences: int, longest: int) -> LLM:
     def forward(weights: Any, caches: Any, table: Any, latest: Any, tokens: Any, rows: Any, decode: bool) -> Any:
         # A CPU would run a program with no arithmetic at all on the thread that launches it.
         logits = jnp.sin(rows[:, 2:3] * jnp.arange(256.0))
-        return caches, table, Forwarded(logits, jnp.zeros((len(tokens), 128)), rows)
+        return caches, table, Forwarded(logits, jnp.zeros((len(tokens), 128)), rows), {}
 
-    out = jax.tree.map(lambda array: array.sharding, programs.state.caches), everywhere, everywhere
+    out = jax.tree.map(lambda array: array.sharding, programs.state.caches), everywhere, everywhere, everywhere
     programs.forward = jax.jit(
         forward, static_argnames="decode", donate_argnums=(1, 2), keep_unused=True, out_shardings=out
     )

@@ -9,6 +9,7 @@ from pathlib import Path
 
 from convert.config.quantization import as_fp8
 from convert.errors import CheckpointError
+from convert.hf.bundled import bundled_bytes, copy_bundled, find_bundled
 from convert.hf.hub import Headers, locate_headers
 from convert.hf.repository import cache_folder
 from convert.hf.weights import check_before_download
@@ -68,22 +69,23 @@ def convert_checkpoint(
     """
     destination = resolve_destination(destination)
     with writing_to(destination):
-        plan, headers, planned = _plan(source, revision, destination, quantize)
+        plan, headers, bundled, planned = _plan(source, revision, destination, quantize)
         if plan.download_bytes:
-            headers.download()
-            plan, headers, planned = _plan(headers.folder, None, destination, quantize)
+            for each in filter(None, (headers, bundled)):
+                each.download()
+            plan, headers, bundled, planned = _plan(headers.folder, None, destination, quantize)
         with resumable(destination, planned.recipe) as (journal, listed):
             journal.begin(planned.recipe, finished_arrays(planned, journal.folder, listed))
             if journal.finished:
                 sizes = map(format_size, (plan.finished_bytes, plan.total_bytes))
                 logger.info("Resuming from %s, which has %s of %s", journal.folder, *sizes)
-            _write(headers, planned, journal, progress or (lambda done, total: None))
+            _write(headers, bundled, planned, journal, progress or (lambda done, total: None))
     return destination
 
 
 def _plan(
     source: StrPath, revision: str | None, destination: Path, quantize: Quantize | None
-) -> tuple[ConversionPlan, Headers, ArrayPlan]:
+) -> tuple[ConversionPlan, Headers, Headers | None, ArrayPlan]:
     if quantize not in (None, *typing.get_args(Quantize)):
         raise CheckpointError(f"quantize is {quantize!r}, which is not supported. Use 'fp8', or leave it out.")
     check_destination(destination)
@@ -98,8 +100,10 @@ def _plan(
     headers = locate_headers(source, check, revision)
     planned, folder = plan_arrays(headers, quantize), partial_folder(destination)
     finished = finished_arrays(planned, folder, read_journal(folder, planned.recipe))
-    needed = max(planned.disk_bytes() - _bytes_under(folder), 0)
-    download = {"the download": (cache_folder(), headers.download_bytes)} if headers.download_bytes else {}
+    bundled = find_bundled(source, headers.folder)
+    needed = max(planned.disk_bytes() + bundled_bytes(bundled) - _bytes_under(folder), 0)
+    absent = sum(each.download_bytes for each in (headers, bundled) if each)
+    download = {"the download": (cache_folder(), absent)} if absent else {}
     require_space({"the result": (destination, needed), **download})
     plan = ConversionPlan(
         destination=destination,
@@ -107,14 +111,14 @@ def _plan(
         arrays=len(planned.layouts),
         total_bytes=sum(layout.spec.nbytes for layout in planned.layouts.values()),
         finished_bytes=sum(planned.layouts[path].spec.nbytes for path in finished),
-        download_bytes=headers.download_bytes,
+        download_bytes=absent,
         needed_bytes=needed,
         free_bytes=free_bytes(destination),
     )
-    return plan, headers, planned
+    return plan, headers, bundled, planned
 
 
-def _write(headers: Headers, planned: ArrayPlan, journal: Journal, progress: Progress) -> None:
+def _write(headers: Headers, bundled: Headers | None, planned: ArrayPlan, journal: Journal, progress: Progress) -> None:
     folder = journal.folder
     with workers() as pool:
         metadata = pool.submit(orbax_files, planned.layouts, folder)
@@ -123,7 +127,7 @@ def _write(headers: Headers, planned: ArrayPlan, journal: Journal, progress: Pro
         files = {**planned.files, **metadata.result()}
     if fingerprints(headers) != planned.recipe.shards:
         raise CheckpointError(f"{headers.folder} changed during the conversion. Delete {folder} and start again.")
-    seal(folder, planned.layouts, journal.finished, files)
+    seal(folder, planned.layouts, journal.finished | copy_bundled(bundled, folder), files)
 
 
 def _bytes_under(folder: Path) -> int:

@@ -9,6 +9,7 @@ import numpy as np
 
 from convert.checkpoint import open_checkpoint
 from convert.config.model import ModelConfig
+from convert.hf.bundled import bundled_bytes, copy_bundled, find_bundled
 from convert.hf.code import without_missing_code
 from convert.hf.files import CONFIG_FILE
 from convert.hf.writing import write_shards
@@ -24,6 +25,7 @@ from convert.io.staging import (
 )
 from convert.io.workers import Progress, workers
 from convert.lora.adapters import AdaptedWeights
+from convert.orbax.reading import check_bundled_files
 from convert.tensors.names import full_name, is_stacked
 from convert.tensors.specs import TensorSpec
 from convert.tensors.table import number_format
@@ -69,7 +71,9 @@ def export_checkpoint(
     files[CONFIG_FILE] = _with_skip_list(files[CONFIG_FILE], checkpoint.config, weights)
     shards = _in_shards(_released(checkpoint.config, weights))
     done, total = 0, sum(tensor.spec.nbytes for shard in shards for tensor in shard)
-    require_space({"the result": (destination, total)})
+    check_bundled_files(checkpoint.folder)
+    bundled = find_bundled(source, checkpoint.folder)
+    require_space({"the result": (destination, total + bundled_bytes(bundled))})
     logger.info("Exporting %s in %d shard(s)", format_size(total), len(shards))
 
     def read(shard: list[_Released]) -> dict[str, np.ndarray]:
@@ -83,6 +87,7 @@ def export_checkpoint(
         write_shards(folder, map(read, shards), len(shards))
         for name, contents in files.items():
             write_durably(folder / name, contents)
+        copy_bundled(bundled, folder)
         report(done, total)
     return destination
 

@@ -24,7 +24,7 @@ from convert.orbax.reading import (
     read_manifest,
 )
 
-_INNER_PATH = re.compile(r"(\w+/)?\w[\w.]*")
+_INNER_PATH = re.compile(r"(\w+/)*\w[\w.-]*")
 
 
 def check_checkpoint(folder: StrPath, *, progress: Progress | None = None) -> None:

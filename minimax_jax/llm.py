@@ -1,7 +1,9 @@
 """The offline API, with vLLM's names and result shapes."""
 
+import copy
 import functools
 import itertools
+import logging
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -17,6 +19,7 @@ from minimax_jax.chat.turn import Turn
 from minimax_jax.config.declaring import takes
 from minimax_jax.config.engine import HostOptions, Limits, LoadOptions, RequestOptions, SourceOptions
 from minimax_jax.config.sampling import SamplingParams
+from minimax_jax.config.speculation import SpeculationOptions
 from minimax_jax.config.vllm import VllmOptions
 from minimax_jax.distributed import join
 from minimax_jax.engine.core import Engine
@@ -26,25 +29,30 @@ from minimax_jax.engine.stream import TextStream
 from minimax_jax.errors import InputError
 from minimax_jax.loading.prepare import prepare
 from minimax_jax.loading.tokenizers import read_template
-from minimax_jax.outputs import RequestOutput
+from minimax_jax.outputs import RequestOutput, SpecDecodingStats
 from minimax_jax.runtime import enable_compilation_cache, request_memory_pool
 
 Params = SamplingParams | Sequence[SamplingParams] | None
+
+logger = logging.getLogger(__name__)
 
 
 class LLM:
     """A model behind a continuously batching engine. Use it from one thread at a time."""
 
-    @takes(LoadOptions, SourceOptions, Limits, RequestOptions, HostOptions, VllmOptions)
+    @takes(LoadOptions, SourceOptions, Limits, SpeculationOptions, RequestOptions, HostOptions, VllmOptions)
     def __init__(self, model: StrPath, **options: Any) -> None:
         """`model` is an Orbax folder, a Hugging Face folder or a Hub id."""
         loading, limits, seed = LoadOptions.among(options), Limits.among(options), RequestOptions.among(options).seed
         VllmOptions.among(options).log()
+        (speculation := SpeculationOptions.among(options)).log()
         pool_fraction = request_memory_pool(limits.gpu_memory_utilization)
         enable_compilation_cache()
         hosts = join(HostOptions.among(options))
         with hosts.together():
-            prepared = prepare(model, loading, limits, hosts, files=SourceOptions.among(options))
+            prepared = prepare(
+                model, loading, limits, hosts, files=SourceOptions.among(options), speculative=speculation.parse()
+            )
             source, tokenizer, capacity = prepared.source, prepared.tokenizer, prepared.capacity
             assert capacity is not None
             self._requests = Requests(source, capacity, tokenizer, seed)
@@ -53,8 +61,8 @@ class LLM:
 
             module = prepared.load(for_engine=True, compile_ahead=self._compiles_ahead())
             self._requests.vocabulary = module.vocabulary
-            log_capacity(module, limits, capacity, pool_fraction)
-            self._engine = Engine(module, tokenizer, capacity, hosts)
+            log_capacity(module, limits, capacity, pool_fraction, prepared.proposer)
+            self._engine = Engine(module, tokenizer, capacity, hosts, prepared.proposer)
 
     def _check_before_loading(self) -> None:
         """A command that already knows its prompt overrides this, to refuse a bad one before the weights are read."""
@@ -67,6 +75,11 @@ class LLM:
     def max_model_len(self) -> int:
         """The longest prompt plus reply that this engine takes."""
         return self._engine.capacity.max_model_len
+
+    @property
+    def spec_decoding_stats(self) -> SpecDecodingStats | None:
+        """Since the engine started, or None if it has no `speculative_config`."""
+        return copy.deepcopy(self._engine.policy.stats) if self._engine.policy else None
 
     def get_tokenizer(self) -> Any:
         """The checkpoint's tokenizer, as a `transformers` object."""
@@ -148,5 +161,8 @@ class LLM:
             )
         requests = [make(f"Prompt {index}", prompt, params[index]) for index, prompt in enumerate(prompts)]
         sequences = [sequence for request in requests for sequence in request.sequences]
+        before = self.spec_decoding_stats
         self._engine.finish(sequences, show_progress=bool(use_tqdm) and len(sequences) > 1)
+        if before and (after := self.spec_decoding_stats):
+            logger.info("%s", after.since(before))
         return [request.result(next(self._request_ids)) for request in requests]

@@ -1,6 +1,7 @@
 """What the engine returns, in vLLM's shapes."""
 
-from dataclasses import dataclass, field
+import operator
+from dataclasses import astuple, dataclass, field
 from typing import Any, Literal
 
 FinishReason = Literal["stop", "length"]
@@ -55,3 +56,35 @@ class RequestOutput:
     metrics: RequestMetrics | None = field(default=None, compare=False)
     num_cached_tokens: int = field(default=0, compare=False)
     """The prompt's tokens that came from the prefix cache."""
+
+
+@dataclass
+class SpecDecodingStats:
+    """The drafts that have been verified, and how much of them was accepted."""
+
+    num_drafts: int = 0
+    num_draft_tokens: int = 0
+    num_accepted_tokens: int = 0
+    num_accepted_tokens_per_pos: list[int] = field(default_factory=list)
+
+    @property
+    def mean_acceptance_length(self) -> float:
+        """The tokens that a step with a draft gives a sequence, the target's own included."""
+        return 1 + self.num_accepted_tokens / max(self.num_drafts, 1)
+
+    def observe_draft(self, drafted: int, accepted: int) -> None:
+        self.num_drafts += 1
+        self.num_draft_tokens += drafted
+        self.num_accepted_tokens += accepted
+        for place in range(accepted):
+            self.num_accepted_tokens_per_pos[place] += 1
+
+    def since(self, earlier: "SpecDecodingStats") -> "SpecDecodingStats":
+        (*now, places), (*then, before) = astuple(self), astuple(earlier)
+        return SpecDecodingStats(*map(operator.sub, now, then), list(map(operator.sub, places, before)))
+
+    def __str__(self) -> str:
+        return (
+            f"{self.num_accepted_tokens} of {self.num_draft_tokens} drafted tokens were accepted, "
+            f"{self.mean_acceptance_length:.2f} tokens for each of {self.num_drafts} drafts"
+        )

@@ -27,8 +27,10 @@ def read(folder, edit=None):
     return config, weights
 
 
-def logits(config, weights, tokens):
+def logits(config, weights, tokens, residuals=None):
+    """`residuals` is a list that gains the embedding, and then each layer's output."""
     x = weights["model.embed_tokens.weight"][tokens]
+    (residuals := [] if residuals is None else residuals).append(x)
     for index, kind in enumerate(config["attn_type_list"]):
         prefix = f"model.layers.{index}."
         w = {name.removeprefix(prefix): value for name, value in weights.items() if name.startswith(prefix)}
@@ -43,6 +45,7 @@ def logits(config, weights, tokens):
             )
             alpha, beta = (config.get(f"layernorm_{name}_{factor}", 1) for factor in ("alpha", "beta"))
             x = alpha * (h if config.get("postnorm") else x) + beta * y
+        residuals.append(x)
     head = weights.get("lm_head.weight", weights["model.embed_tokens.weight"])
     return _norm(x, weights["model.norm.weight"], config["rms_norm_eps"]) @ head.T
 

@@ -55,18 +55,38 @@ def locate_headers(source: StrPath, check: Check, revision: str | None = None) -
         check(folder)
         return Headers(folder, read_headers(folder))
     folder = _download(repository := Repository(os.fspath(source), revision), check, "headers")
-    absent = _absent_shards(folder)
+    return _remote_headers(repository, folder)
+
+
+def locate_subfolder(source: StrPath, folder: Path, name: str) -> Headers | None:
+    """The checkpoint that lies within another, if there is one. `folder` is where the other was located."""
+    inner, is_local = folder / name, local_folder(source, None) is not None
+    if not (is_local or ((inner / CONFIG_FILE).exists() and _is_whole(inner))):
+        try:
+            (repository := Repository(os.fspath(source), folder.name)).resolve()
+        except Unreachable:
+            logger.warning("The Hugging Face Hub cannot be reached, and its local cache has no whole %s/.", name)
+            return None
+        repository.fetch(folder, repository.offered(folder, [f"{name}/{file}" for file in (CONFIG_FILE, INDEX_FILE)]))
+        return _remote_headers(repository, folder, f"{name}/") if (inner / CONFIG_FILE).exists() else None
+    return Headers(inner, read_headers(inner)) if (inner / CONFIG_FILE).exists() else None
+
+
+def _remote_headers(repository: Repository, snapshot: Path, within: str = "") -> Headers:
+    absent = _absent_shards(folder := snapshot / within)
+    paths = [within + shard for shard in absent]
     with workers() as pool:
-        remote = dict(zip(absent, pool.map(partial(repository.fetch_header, folder), absent), strict=True))
+        remote = dict(zip(absent, pool.map(partial(repository.fetch_header, snapshot), paths), strict=True))
     size = sum(tensor.spec.nbytes for header in remote.values() for tensor in header.values())
     tensors = read_headers(folder, remote)
 
     @cache  # Each load of one checkpoint asks for this.
     def download() -> None:
-        repository.fetch(folder, absent)
+        repository.fetch(snapshot, paths)
         if read_headers(folder) != tensors:
             raise CheckpointError(f"The shards in {folder} are not those that the Hub described. Download them again.")
-        repository.keep(folder)
+        if not within:
+            repository.keep(folder)
 
     return Headers(folder, tensors, size, download) if absent else Headers(folder, tensors)
 

@@ -29,6 +29,9 @@ _DTYPES = {
     "F64": np.float64,
     "F8_E4M3": ml_dtypes.float8_e4m3fn,
     "U8": np.uint8,
+    "I32": np.int32,
+    "I64": np.int64,
+    "BOOL": np.bool_,
 }
 
 logger = logging.getLogger(__name__)

@@ -5,7 +5,7 @@ import hashlib
 import os
 import re
 import threading
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any, cast
 
@@ -15,6 +15,7 @@ import tensorstore
 from convert.config.json_object import JsonObject
 from convert.config.model import ModelConfig
 from convert.errors import CheckpointError
+from convert.hf.bundled import BUNDLED
 from convert.hf.files import COMPANION_FILES, CONFIG_FILE
 from convert.io.files import encode_json, read_json
 from convert.io.staging import write_durably
@@ -71,10 +72,21 @@ def read_manifest(folder: Path) -> JsonObject:
 
 def check_small_files(folder: Path, manifest: JsonObject) -> None:
     """The config, the tokenizer and the others that were written with the weights must be as they were."""
+    _check_files(
+        folder, manifest, lambda name: name in (CONFIG_FILE, *COMPANION_FILES) or re.fullmatch(r"\w+\.py", name)
+    )
+
+
+def check_bundled_files(folder: Path) -> None:
+    """The same for the draft that came with the model, if the folder is a converted one."""
+    if is_orbax(folder):
+        _check_files(folder, read_manifest(folder), re.compile(rf"{BUNDLED}/\w[\w.-]*").fullmatch)
+
+
+def _check_files(folder: Path, manifest: JsonObject, is_read: Callable[[str], object]) -> None:
     recorded = manifest.section("checksums")
-    for name in recorded:
-        is_read = name in (CONFIG_FILE, *COMPANION_FILES) or re.fullmatch(r"\w+\.py", name)
-        if is_read and file_checksum(folder / name) != recorded.get(name):
+    for name in filter(is_read, recorded):
+        if file_checksum(folder / name) != recorded.get(name):
             raise CheckpointError(
                 f"{folder / name} {'has changed' if (folder / name).exists() else 'has gone'} since the checkpoint was "
                 f"written. Restore it or, if that was meant, delete its line under checksums in {MANIFEST_FILE}."
@@ -83,7 +95,8 @@ def check_small_files(folder: Path, manifest: JsonObject) -> None:
 
 def file_checksum(path: Path) -> str | None:
     try:
-        return hashlib.sha256(path.read_bytes()).hexdigest()
+        with path.open("rb") as file:
+            return hashlib.file_digest(file, "sha256").hexdigest()
     except OSError:
         return None
 

@@ -66,10 +66,10 @@ def seal(
     files: Mapping[str, bytes],
     base: Mapping[str, Any] | None = None,
 ) -> None:
-    """Add the small files and the manifest to a folder whose arrays are written."""
+    """Add the small files and the manifest to a folder whose arrays, and whatever else has a checksum, are written."""
     for path, contents in files.items():
         write_durably(folder / path, contents)
-    checksums = {path: checksums[path] for path in layouts}
+    checksums = {path: checksums[path] for path in (*layouts, *checksums)}
     checksums |= {path: hashlib.sha256(contents).hexdigest() for path, contents in files.items()}
     write_manifest(folder, layouts, checksums, base)
     for parent in {(folder / path).parent for path in checksums}:

@@ -51,6 +51,8 @@ def generate(
     request = prompt if raw else [*_opening(system), {"role": "user", "content": prompt}]
     llm = start(model, engine | files | hosts, request, sampling)
     show_reply(llm, request, dataclasses.replace(llm.get_default_sampling_params(), **sampling), parsed=False)
+    if stats := llm.spec_decoding_stats:
+        logger.info("%s", stats)
 
 
 @expand_flags

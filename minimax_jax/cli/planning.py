@@ -10,8 +10,10 @@ import typer
 from convert.metadata import open_metadata
 from minimax_jax.cli.options import Flags, Given, expand_flags
 from minimax_jax.config.engine import Limits, LoadOptions
+from minimax_jax.config.speculation import SpeculationOptions
 from minimax_jax.engine.sizing import warn_if_snapshots_gave_way
 from minimax_jax.loading.kernels import for_device
+from minimax_jax.loading.speculation import prepare_speculation
 from minimax_jax.planning.compiling import STEPS, check_can_compile, compile_step
 from minimax_jax.planning.deployment import Deployment
 from minimax_jax.planning.gpus import GPUS
@@ -21,7 +23,14 @@ from minimax_jax.planning.report import describe_plan, describe_step
 logger = logging.getLogger(__name__)
 
 PlanFlags = Annotated[
-    Given, Flags(LoadOptions, Limits, without=["load_format"], shown={"tensor_parallel_size": "the fewest that fit"})
+    Given,
+    Flags(
+        LoadOptions,
+        Limits,
+        SpeculationOptions,
+        without=["load_format"],
+        shown={"tensor_parallel_size": "the fewest that fit"},
+    ),
 ]
 
 
@@ -37,6 +46,7 @@ def plan(
     """Say what fits on which GPUs, from the config alone."""
     options, limits = LoadOptions.among(engine), Limits.among(engine)
     metadata = open_metadata(model, options.revision)
+    speculative = SpeculationOptions.among(engine).parse()
     deployment = Deployment(
         config=metadata.config,
         tensors=metadata.tensors,
@@ -44,6 +54,7 @@ def plan(
         quantize=quantize,
         options=options,
         limits=limits,
+        speculation=prepare_speculation(speculative, model, options.revision, metadata.config, needs_weights=False),
     )
     if compile_:
         check_can_compile(deployment)

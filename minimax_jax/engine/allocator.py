@@ -18,10 +18,11 @@ from pallas_kernels.attention import PAGE_SIZE
 
 
 class Allocator:
-    def __init__(self, pages: int, slots: int, snapshots: int, prefix_caching: bool) -> None:
+    def __init__(self, pages: int, slots: int, snapshots: int, prefix_caching: bool, lookahead: int = 0) -> None:
+        """A sequence has pages for `lookahead` positions past its tokens, in which to try drafts."""
         self.pages, self.slots = Pool(range(pages)), Pool(range(slots))
         self.snapshots = Pool(range(slots, slots + snapshots))
-        self.prefix_caching = prefix_caching
+        self.prefix_caching, self.lookahead = prefix_caching, lookahead
 
     def admit(self, sequence: Sequence) -> bool:
         """Give a sequence a slot and pages for all of its tokens, or nothing if there is no room for that."""
@@ -29,7 +30,7 @@ class Allocator:
             return False
         found = self._find_pages(sequence)
         shared = self._with_state(sequence, found)
-        if pages_for(sequence.length) - len(shared) > self.pages.available - len(self.pages.idle.keys() & shared):
+        if self._pages_needed(sequence) - len(shared) > self.pages.available - len(self.pages.idle.keys() & shared):
             return False
 
         sequence.slot, sequence.pages = self.slots.take(), list(map(self.pages.share, shared))
@@ -47,19 +48,21 @@ class Allocator:
         """Admit a sequence at the point that another with the same prompt has reached, if there is room."""
         if not (self.slots.available and self.pages.available):
             return None
-        *full, last = parent.pages
+        *full, last = parent.pages[: pages_for(parent.length)]
         sequence.slot, sequence.pages = self.slots.take(), [*map(self.pages.share, full), self.pages.take()]
         sequence.computed = sequence.reused = sequence.cached_tokens = parent.computed
         sequence.prefixes, sequence.published = parent.prefixes.copy(), parent.published
-        return Fork(last, sequence.pages[-1], parent.slot if parent.snapshot < 0 else parent.snapshot, sequence.slot)
+        self.grow(sequence)
+        return Fork(
+            last, sequence.pages[len(full)], parent.slot if parent.snapshot < 0 else parent.snapshot, sequence.slot
+        )
 
     def grow(self, sequence: Sequence) -> bool:
         """Give a running sequence pages for all of its tokens, if there is room."""
         if sequence.computed >= (sequence.published + 1) * PAGE_SIZE:
             self._publish(sequence)
-        if (length := min(sequence.length, sequence.max_length)) <= len(sequence.pages) * PAGE_SIZE:
+        if (missing := self._pages_needed(sequence) - len(sequence.pages)) <= 0:
             return True
-        missing = pages_for(length) - len(sequence.pages)
         if missing > self.pages.available:
             return False
         sequence.pages.extend(self.pages.take() for _ in range(missing))
@@ -69,7 +72,7 @@ class Allocator:
         """Up to `most` tokens, and fewer if the state on the way is worth a snapshot."""
         start, end, target = sequence.computed, sequence.computed + most, sequence.slot
         if self.snapshots.available and self._shares(sequence):
-            in_reply = end > sequence.prompt_length and end % PAGE_SIZE == 0
+            in_reply = end > sequence.prompt_length and end % PAGE_SIZE == 0 and not sequence.unverified
             if edges := [edge for edge in sequence.edges if start < edge <= end] or [end] * in_reply:
                 end, target = edges[0], self.snapshots.take()
         source = sequence.slot if sequence.snapshot < 0 else sequence.snapshot
@@ -91,7 +94,7 @@ class Allocator:
         for page in reversed(sequence.pages):
             self.pages.give_back(page)
         self.slots.give_back(sequence.slot)
-        sequence.pages, sequence.slot, sequence.computed = [], -1, 0
+        sequence.pages, sequence.slot, sequence.computed, sequence.drafted = [], -1, 0, 0
 
     def forget_prefixes(self) -> None:
         self.pages.forget_all()
@@ -100,6 +103,9 @@ class Allocator:
     def clear(self) -> None:
         """With no sequence running, take back whatever an interrupted step left held."""
         self.pages, self.slots, self.snapshots = (Pool(old.places) for old in (self.pages, self.slots, self.snapshots))
+
+    def _pages_needed(self, sequence: Sequence) -> int:
+        return pages_for(min(sequence.length + self.lookahead, sequence.max_length))
 
     def _shares(self, sequence: Sequence) -> bool:
         """`LLM.logits` promises to feed every token, in chunks of the caller's size."""

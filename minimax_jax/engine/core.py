@@ -14,8 +14,10 @@ from minimax_jax.engine.sampler import NO_TOKEN
 from minimax_jax.engine.scheduler import Scheduler
 from minimax_jax.engine.sequence import Chunk, Sequence
 from minimax_jax.engine.sizing import Capacity
+from minimax_jax.engine.speculation.policy import Policy
+from minimax_jax.engine.speculation.proposer import Proposer
 from minimax_jax.engine.worker.runner import Outputs, Runner
-from minimax_jax.engine.worker.steps import Scores
+from minimax_jax.engine.worker.steps import REJECTED, Scores
 from minimax_jax.model.stack import MiniMax
 from minimax_jax.outputs import Logprob, TokenLogprobs
 from minimax_jax.progress import progress_bar
@@ -27,6 +29,7 @@ class _Launched(NamedTuple):
 
     chunks: list[Chunk]
     outputs: Outputs
+    width: int
 
 
 class Engine:
@@ -36,12 +39,24 @@ class Engine:
     sequence that turns out to have stopped has had one step too many, whose result is dropped.
     """
 
-    def __init__(self, model: MiniMax, tokenizer: Tokenizer | None, capacity: Capacity, hosts: Hosts = ALONE) -> None:
+    def __init__(
+        self,
+        model: MiniMax,
+        tokenizer: Tokenizer | None,
+        capacity: Capacity,
+        hosts: Hosts = ALONE,
+        proposer: Proposer | None = None,
+    ) -> None:
         self.vocabulary = model.vocabulary
         self.tokenizer = tokenizer
         self.capacity = capacity
-        self.runner = Runner(model, capacity, hosts)
-        allocator = Allocator(capacity.pages, capacity.max_num_seqs, capacity.snapshots, capacity.prefix_caching)
+        self.runner = Runner(model, capacity, hosts, proposer)
+        self.policy = proposer and Policy(model, proposer, self.runner.buckets)
+        # Two steps' drafts may be accepted before the host knows, and then the proposer looks further.
+        lookahead = 2 * proposer.length + proposer.lookahead if proposer else 0
+        allocator = Allocator(
+            capacity.pages, capacity.max_num_seqs, capacity.snapshots, capacity.prefix_caching, lookahead
+        )
         self.scheduler = Scheduler(allocator, capacity.max_num_batched_tokens, self.runner.buckets[-1].tokens)
         self._fetch = hosts.fetch
         self._unread: _Launched | None = None
@@ -73,7 +88,7 @@ class Engine:
     def wait(self) -> None:
         """Return once the devices are idle, as they must be when the program goes on to exit."""
         if self._unread:
-            self._fetch((self._unread.outputs.tokens, self._unread.outputs.scores))
+            self._results(self._unread.outputs)
 
     def step(self) -> list[Sequence]:
         """One pass over the weights, for chunks of prompts and every decoding sequence. Returns those that gained."""
@@ -83,13 +98,14 @@ class Engine:
             for fork in forks:
                 self.runner.fork(fork)
             if chunks := decode + prefill:
+                chunks, draft_length = self.policy.plan(chunks, decode=not prefill) if self.policy else (chunks, 0)
                 slots = [chunk.sequence.slot for chunk in chunks]
                 self.runner.forward(chunks, decode=not prefill)
                 self.scheduler.launched(chunks)
                 if before and any(chunk.sequence.constraint for chunk in before.chunks):
                     # Only the sampler needs to know what may come next, so that is worked out while the model runs.
                     gained, before = self._read(before), None
-                self._unread = _Launched(chunks, self.runner.sample(chunks, slots))
+                self._unread = _Launched(chunks, self.runner.sample(chunks, slots, draft_length), self.runner.width)
             gained += self._read(before) if before else []
             if self._unread and not decode and prefill[-1].emits:
                 # With nothing else to keep the devices busy for, a first token need not wait for the next launch.
@@ -102,23 +118,42 @@ class Engine:
             self.runner.recover()
             raise
 
+    def _results(self, outputs: Outputs) -> Any:
+        return self._fetch((outputs.tokens, outputs.scores, outputs.drafts))
+
     def _read(self, launched: _Launched) -> list[Sequence]:
-        outputs, gained = launched.outputs, []
-        (chosen, scores), offset = self._fetch((outputs.tokens, outputs.scores)), 0
-        tokens = chosen.tolist()
-        for row, (sequence, start, end, emits, _, _) in enumerate(launched.chunks):
+        (chunks, outputs, width), gained, offset = launched, [], 0
+        chosen, scores, drafts = self._results(outputs)
+        tokens = chosen.reshape(-1, width).tolist()
+        for row, chunk in enumerate(chunks):
+            sequence, start, end, emits, *_ = chunk
             sequence.unread -= emits
+            sequence.unverified -= chunk.drafts
             if positions := sequence.unscored(end):
                 first = offset + positions.start - start
                 self._score_prompt(sequence, positions, np.asarray(outputs.hidden)[first : first + len(positions)])
-            offset += end - start
+            offset += max(end - start, width)
             if emits and not sequence.finished:
-                self._emit(sequence, tokens[row], scores, row)
+                accepted = [token for token in tokens[row] if token != REJECTED]
+                if self.policy:
+                    self.policy.observe(chunk, accepted, [] if drafts is None else drafts[row].tolist())
+                self._emit_all(sequence, accepted, scores, row * width)
                 gained.append(sequence)
             if sequence.finished:
                 self.scheduler.remove(sequence)
         self._look_ahead([sequence for sequence in gained if sequence.constraint and not sequence.finished])
         return gained
+
+    def _emit_all(self, sequence: Sequence, tokens: list[int], scores: Scores, first_row: int) -> None:
+        """One by one, as if each had had its own step, so that a stop among them drops the rest."""
+        for place, token in enumerate(tokens):
+            if place and sequence.constraint:
+                self._look_ahead([sequence])
+            if sequence.finished:
+                return
+            if place and sequence.slot >= 0:
+                sequence.computed += 1
+            self._emit(sequence, token, scores, first_row + place)
 
     def _look_ahead(self, constrained: list[Sequence]) -> None:
         kinds: set[Any] = {type(sequence.constraint) for sequence in constrained}

@@ -43,7 +43,7 @@ class Scheduler:
             self._preempt_youngest()
         self.allocator.clear()
         for sequence in self.waiting:
-            sequence.unread = 0
+            sequence.unread, sequence.unverified, sequence.draft = 0, 0, []
 
     def plan(self) -> Plan:
         self._make_room()
@@ -85,6 +85,7 @@ class Scheduler:
         for chunk in chunks:
             self.allocator.advance(chunk)
             chunk.sequence.unread += chunk.emits
+            chunk.sequence.unverified += chunk.drafts
 
     def _make_room(self) -> None:
         """Find a page for every newly sampled token, preempting the youngest sequences if pages have run out.

@@ -1,8 +1,9 @@
 """One completion, from its prompt to its last token."""
 
 import time
+from collections.abc import Iterator
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol, Self
 
 import numpy as np
 from jaxtyping import Float32, UInt32
@@ -18,6 +19,8 @@ class Constraint(Protocol):
 
     allowed: UInt32[np.ndarray, " vocab/32"]
     """A bit for each token that may come next, lowest first."""
+
+    def copy(self) -> Self: ...
 
     def accept(self, token: int) -> bool:
         """Move past a token, and say whether the reply is complete."""
@@ -46,6 +49,8 @@ class Sequence:
     """The number of tokens in the cache, once the steps that have been launched end."""
     unread: int = 0
     """The number of tokens that those steps will add to `tokens`."""
+    unverified: int = 0
+    """The drafted tokens in those steps. Both numbers leave them out until it is known which were accepted."""
     pages: list[int] = field(default_factory=list)
     slot: int = -1
     snapshot: int = -1
@@ -60,6 +65,13 @@ class Sequence:
     """The same for the first time, which is what a caller is told."""
     edges: list[int] = field(default_factory=list)
     """The positions at which its prefill should leave a snapshot, in rising order."""
+
+    drafted: int = 0
+    """The length of the draft that those steps will leave on the devices."""
+    draft: list[int] = field(default_factory=list)
+    """The one that was made to follow `tokens`."""
+    acceptance: float = 0.7
+    """A moving average of how often a drafted token was right, if those before it were."""
 
     logprobs: list[TokenLogprobs] | None = None
     prompt_logprobs: list[TokenLogprobs | None] | None = None
@@ -99,6 +111,19 @@ class Sequence:
         if self.prompt_logprobs is not None:
             return range(len(self.prompt_logprobs) - 1, min(end, self.prompt_length - 1))
         return range(0)
+
+    def allowed(self, drafts: int) -> Iterator[UInt32[np.ndarray, " vocab/32"]]:
+        """What its constraint allows next, and then after each of so many drafted tokens that it can accept."""
+        if self.constraint is None:
+            return
+        yield (ahead := self.constraint).allowed
+        for place, token in enumerate(self.draft[:drafts]):
+            if token < 0 or not int(ahead.allowed[token // 32]) >> token % 32 & 1:
+                return
+            ahead = ahead if place else ahead.copy()
+            if ahead.accept(token) or ahead.look_ahead([ahead])[0]:
+                return
+            yield ahead.allowed
 
     def append(self, token: int, model_stops: tuple[int, ...]) -> None:
         """Add a sampled token, and finish if it ends the reply."""
@@ -140,6 +165,8 @@ class Chunk(NamedTuple):
     source: int
     target: int
     """The rows of the pool that the lightning state comes from and goes to."""
+    drafts: int = 0
+    """The most drafted tokens that follow its own, to be verified."""
 
     @property
     def length(self) -> int:

@@ -1,5 +1,6 @@
 """How much cache fits beside the weights, worked out before any weight is read."""
 
+import functools
 import logging
 from dataclasses import dataclass, replace
 from typing import Any
@@ -12,7 +13,9 @@ from jax.typing import DTypeLike
 from minimax_jax.config.dtypes import cache_dtype
 from minimax_jax.config.engine import Limits
 from minimax_jax.config.sampling import MOST_BIASED
-from minimax_jax.engine.worker.steps import History, State
+from minimax_jax.engine.speculation.proposer import Proposer
+from minimax_jax.engine.worker.buckets import make_buckets
+from minimax_jax.engine.worker.steps import History, Latest, State
 from minimax_jax.errors import InputError
 from minimax_jax.model.cache import bytes_per_device, describe_caches, pages_for
 from minimax_jax.model.sharding import sharding, ways
@@ -67,20 +70,24 @@ class DoesNotFit(InputError):
     """The options are sound, but the memory is too small for them."""
 
 
-def footprint(model: MiniMax, limits: Limits) -> Footprint:
-    device = model.mesh.devices.flat[0] if isinstance(model.mesh, Mesh) else None
-    kv_dtype = cache_dtype(limits.kv_cache_dtype, model.dtype, device)
+def footprint(model: MiniMax, limits: Limits, proposer: Proposer | None = None) -> Footprint:
+    kv_dtype = _kv_dtype(model, limits.kv_cache_dtype)
+    describe = functools.partial(describe_state, model, kv_dtype, proposer=proposer)
     snapshots = _snapshots(model, limits)
     width = pages_for(limits.max_model_len or model.config.max_positions or UNSTATED_CONTEXT)
-    states = describe_state(model, kv_dtype, pages=0, slots=limits.max_num_seqs, snapshots=snapshots, table_width=width)
+    states = describe(pages=0, slots=limits.max_num_seqs, snapshots=snapshots, table_width=width)
     return Footprint(
         kv_dtype=kv_dtype,
         snapshots=snapshots,
-        weights=bytes_per_device(model),
+        weights=bytes_per_device((model, proposer)),
         states=bytes_per_device(states),
-        activations=_activation_bytes(model, limits),
-        page=bytes_per_device(describe_state(model, kv_dtype, pages=1, slots=0, snapshots=0)),
+        activations=_activation_bytes(model, limits) + (_speculation_bytes(model, limits, proposer) if proposer else 0),
+        page=bytes_per_device(describe(pages=1, slots=0, snapshots=0)),
     )
+
+
+def _kv_dtype(model: MiniMax, given: DTypeLike) -> jnp.dtype:
+    return cache_dtype(given, model.dtype, model.mesh.devices.flat[0] if isinstance(model.mesh, Mesh) else None)
 
 
 def _snapshots(model: MiniMax, limits: Limits) -> int:
@@ -90,7 +97,14 @@ def _snapshots(model: MiniMax, limits: Limits) -> int:
 
 
 def describe_state(
-    model: MiniMax, kv_dtype: DTypeLike, *, pages: int, slots: int, snapshots: int, table_width: int = 0
+    model: MiniMax,
+    kv_dtype: DTypeLike,
+    *,
+    pages: int,
+    slots: int,
+    snapshots: int,
+    table_width: int = 0,
+    proposer: Proposer | None = None,
 ) -> State:
     """In each pool of lightning states, the snapshots follow the slots."""
 
@@ -104,7 +118,11 @@ def describe_state(
         table(jnp.int32, vocab),
         *(table(each, MOST_BIASED) for each in ("int32", "float32", "int32")),
     )
-    return State(caches[: len(model.layers)], table(jnp.int32, table_width), history, latest=table(jnp.int32))
+    latest = Latest(table(jnp.int32), table(jnp.int32), proposer and table(jnp.int32, proposer.length))
+    drafting = proposer and proposer.describe_cache(
+        pages, _kv_dtype(model, own) if (own := proposer.kv_cache_dtype) else kv_dtype
+    )
+    return State(caches[: len(model.layers)], table(jnp.int32, table_width), history, latest, drafting)
 
 
 def usable_memory(model: MiniMax, utilization: float, pool_fraction: float) -> int | None:
@@ -116,26 +134,26 @@ def usable_memory(model: MiniMax, utilization: float, pool_fraction: float) -> i
     return min(int(report["bytes_limit"] * share) - report["bytes_in_use"] for report in reports)
 
 
-def fit(model: MiniMax, limits: Limits, memory: int | None) -> Capacity:
+def fit(model: MiniMax, limits: Limits, memory: int | None, proposer: Proposer | None = None) -> Capacity:
     """Size the cache of a described model for devices with `memory` bytes each, or refuse.
 
     Snapshots that nobody asked for give way, if the rest fits only without them.
     """
     try:
-        return _fit(model, limits, memory)
+        return _fit(model, limits, memory, proposer)
     except DoesNotFit:
         if limits.max_num_snapshots or not _snapshots(model, limits):
             raise
-    return _fit(model, replace(limits, enable_prefix_caching=False), memory)
+    return _fit(model, replace(limits, enable_prefix_caching=False), memory, proposer)
 
 
-def _fit(model: MiniMax, limits: Limits, memory: int | None) -> Capacity:
+def _fit(model: MiniMax, limits: Limits, memory: int | None, proposer: Proposer | None) -> Capacity:
     claimed, slots = model.config.max_positions, limits.max_num_seqs
     if claimed and limits.max_model_len and limits.max_model_len > claimed:
         raise InputError(f"max_model_len is {limits.max_model_len}, but the model's context ends at {claimed} tokens.")
     longest = limits.max_model_len or claimed or UNSTATED_CONTEXT
     # The page table is taken at its widest, so that asking for a shorter context never changes the rest.
-    needs = footprint(model, replace(limits, max_model_len=max(longest, claimed or UNSTATED_CONTEXT)))
+    needs = footprint(model, replace(limits, max_model_len=max(longest, claimed or UNSTATED_CONTEXT)), proposer)
 
     budget = limits.kv_cache_memory_bytes
     if memory is None:
@@ -178,8 +196,10 @@ def warn_if_snapshots_gave_way(limits: Limits, capacity: Capacity) -> None:
         logger.warning("Prefix caching is off, because its snapshots do not fit. Try a low max_num_snapshots.")
 
 
-def log_capacity(model: MiniMax, limits: Limits, capacity: Capacity, pool_fraction: float) -> None:
-    needs, utilization = footprint(model, capacity.granted(limits)), limits.gpu_memory_utilization
+def log_capacity(
+    model: MiniMax, limits: Limits, capacity: Capacity, pool_fraction: float, proposer: Proposer | None = None
+) -> None:
+    needs, utilization = footprint(model, capacity.granted(limits), proposer), limits.gpu_memory_utilization
     warn_if_snapshots_gave_way(limits, capacity)
     if pool_fraction < utilization and not is_host(model.mesh):
         logger.warning(
@@ -212,3 +232,11 @@ def _activation_bytes(model: MiniMax, limits: Limits) -> int:
         4 * config.hidden_size + max(mixer, experts, 4 * config.dense_width // model.mesh.size)
     )
     return 4 * (activations + 8 * limits.max_num_seqs * config.vocab_size) + 2**29
+
+
+def _speculation_bytes(model: MiniMax, limits: Limits, proposer: Proposer) -> int:
+    """The logits of drafts, their lightning keys and values, and two steps' hidden states for the proposer."""
+    config, buckets = model.config, make_buckets(limits.max_num_seqs, 1, model.mesh, proposer.length)
+    lightning = 2 * config.mixers.count("lightning") * config.num_heads * config.head_dim // model.mesh.size
+    drafts = max(each.tokens - each.rows for each in buckets if each.decode) * (8 * config.vocab_size + 2 * lightning)
+    return 4 * (drafts + 3 * limits.max_num_batched_tokens * len(proposer.aux_layers) * config.hidden_size)

@@ -10,15 +10,18 @@ import jax.numpy as jnp
 
 from minimax_jax.config.engine import Limits, LoadOptions
 from minimax_jax.distributed import ALONE, Hosts
-from minimax_jax.engine.sizing import UNSTATED_CONTEXT, Capacity
-from minimax_jax.engine.worker.buckets import Bucket, make_buckets
+from minimax_jax.engine.sizing import UNSTATED_CONTEXT, Capacity, describe_state
+from minimax_jax.engine.speculation import steps
+from minimax_jax.engine.speculation.programs import shared_with
+from minimax_jax.engine.speculation.proposer import Proposer
+from minimax_jax.engine.worker.buckets import Bucket, draft_lengths, make_buckets
+from minimax_jax.engine.worker.packing import pack
+from minimax_jax.engine.worker.steps import State, forward_step
 from minimax_jax.errors import InputError
-from minimax_jax.model.batch import Batch
-from minimax_jax.model.cache import describe_caches, pages_for
+from minimax_jax.model.cache import pages_for
 from minimax_jax.model.fusing import fused
-from minimax_jax.model.stack import MiniMax, forward
+from minimax_jax.model.stack import MiniMax
 from pallas_kernels import dispatch
-from pallas_kernels.attention.packing import Packing
 
 
 def for_device(options: LoadOptions, device_kind: str) -> LoadOptions:
@@ -27,7 +30,9 @@ def for_device(options: LoadOptions, device_kind: str) -> LoadOptions:
         return replace(options, kernels=dispatch.narrow(options.kernels, device_kind))
 
 
-def choose_kernels(model: MiniMax, capacity: Capacity | None, hosts: Hosts = ALONE) -> None:
+def choose_kernels(
+    model: MiniMax, capacity: Capacity | None, hosts: Hosts = ALONE, proposer: Proposer | None = None
+) -> None:
     """Have each op of a described model check or refuse its kernels.
 
     "auto" checks every step that an engine of this capacity can run, or with none, an engine with the default limits.
@@ -36,18 +41,27 @@ def choose_kernels(model: MiniMax, capacity: Capacity | None, hosts: Hosts = ALO
         return
     limits, kv_dtype = (capacity, capacity.kv_dtype) if capacity else (Limits(), model.dtype)
     model = fused(model) if capacity else model
-    buckets = make_buckets(limits.max_num_seqs, limits.max_num_batched_tokens, model.mesh)
+    longest, aux_layers = (proposer.length, proposer.aux_layers) if proposer else (0, ())
+    buckets = make_buckets(limits.max_num_seqs, limits.max_num_batched_tokens, model.mesh, longest)
     width = pages_for(limits.max_model_len or model.config.max_positions or UNSTATED_CONTEXT)
-    caches = describe_caches(model.config, model.mesh, model.dtype, kv_dtype, pages=1, slots=1)[: len(model.layers)]
+    state = describe_state(model, kv_dtype, pages=1, slots=1, snapshots=0, table_width=width, proposer=proposer)
+    specs = jax.tree.map(lambda array: array.sharding.spec, state.drafting)
+
+    def step(bucket: Bucket, model: MiniMax, proposer: Proposer | None, state: State) -> None:
+        tokens, rows = map(jnp.asarray, pack([], bucket, {}))
+        tables = state.page_table, state.latest
+        fed = forward_step(model, state.caches, *tables, tokens, rows, decode=bucket.decode, aux_layers=aux_layers)[
+            2
+        ].fed
+        if proposer and fed:
+            inputs = model.mesh, specs, (proposer, shared_with(model)), state.drafting, *tables, rows
+            steps.update(*inputs, fed)
+            for length in draft_lengths(longest):
+                steps.propose(*inputs, length)
 
     def trace(buckets: list[Bucket]) -> None:
-        for tokens, rows, decode in buckets:
-            ids, column, table = (
-                jax.ShapeDtypeStruct(shape, jnp.int32) for shape in [(tokens,), (rows,), (rows, width)]
-            )
-            packing = Packing._make([table, column, column, column])
-            batch = jax.eval_shape(functools.partial(Batch.build, decode=decode), ids, packing, column)
-            jax.eval_shape(lambda model, batch, caches: forward(model, batch.mixed(), caches), model, batch, caches)
+        for bucket in buckets:
+            jax.eval_shape(functools.partial(step, bucket), model, proposer, state)
 
     if model.kernels == "auto":
         dispatch.check_ahead(lambda: trace(buckets), model.mesh.devices.flat[0].device_kind, hosts.gather)

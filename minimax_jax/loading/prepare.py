@@ -21,12 +21,15 @@ from convert.tensors.specs import TensorSpec
 from minimax_jax.config.declaring import takes
 from minimax_jax.config.dtypes import model_dtype
 from minimax_jax.config.engine import Limits, LoadOptions, SourceOptions
+from minimax_jax.config.speculation import SpeculativeConfig
 from minimax_jax.distributed import ALONE, Hosts
 from minimax_jax.engine.sizing import Capacity, fit, usable_memory
+from minimax_jax.engine.speculation.proposer import Proposer
 from minimax_jax.engine.worker.programs import Programs
 from minimax_jax.errors import InputError
 from minimax_jax.loading.dummy import RandomWeights
 from minimax_jax.loading.kernels import choose_kernels, for_device
+from minimax_jax.loading.speculation import Speculation, prepare_speculation
 from minimax_jax.loading.tokenizers import choose_tokenizer
 from minimax_jax.loading.weights import Source, load_weights, stop_tokens
 from minimax_jax.model.sharding import AnyMesh, make_mesh
@@ -53,6 +56,7 @@ class PreparedModel:
     layers: int | None = None
     """The number of first layers to keep. The config keeps the full depth."""
     tokenizer: Tokenizer | None = None
+    speculation: Speculation | None = None
 
     def describe(self) -> MiniMax:
         config, tensors, options = self.source.config, self.source.tensors, self.options
@@ -69,16 +73,26 @@ class PreparedModel:
         """What the engine holds, given the memory that is free when this is first asked."""
         if self.limits is None:
             return None
-        model = self.describe()
-        self.hosts.agree(model.mesh, vars(self.options) | vars(self.limits) | vars(model.config))
+        model, drafting = self.describe(), {"speculative_config": self.speculation and self.speculation.settings}
+        self.hosts.agree(model.mesh, vars(self.options) | vars(self.limits) | vars(model.config) | drafting)
         share = self.limits.gpu_memory_utilization
-        return fit(model, self.limits, self.hosts.least(usable_memory(model, share, request_memory_pool(share))))
+        memory = self.hosts.least(usable_memory(model, share, request_memory_pool(share)))
+        return fit(model, self.limits, memory, self.proposer)
+
+    @functools.cached_property
+    def proposer(self) -> Proposer | None:
+        """It is only described until `load` has run."""
+        return self.speculation and self.speculation.describe(self.describe())
 
     def load(self, *, for_engine: bool = False, compile_ahead: bool = False) -> MiniMax:
         """With `compile_ahead`, the engine's steps are compiled while the weights are downloaded and read."""
-        model, capacity = self.describe(), self.capacity
-        choose_kernels(model, capacity, self.hosts)
-        with Programs(model, capacity).compiling() if capacity and compile_ahead else contextlib.nullcontext():
+        model, capacity, proposer = self.describe(), self.capacity, self.proposer
+        choose_kernels(model, capacity, self.hosts, proposer)
+        with (
+            Programs(model, capacity, proposer).compiling() if capacity and compile_ahead else contextlib.nullcontext()
+        ):
+            if self.speculation and proposer:
+                self.speculation.load(proposer, model)
             if isinstance(self.source, Checkpoint):
                 self.source.download()
             load_weights(model, self.source, self.tokenizer, for_engine=for_engine)
@@ -92,6 +106,7 @@ def prepare(
     hosts: Hosts = ALONE,
     layers: int | None = None,
     files: SourceOptions = _AS_STORED,
+    speculative: SpeculativeConfig | None = None,
 ) -> PreparedModel:
     """Check a checkpoint against the options, and size its engine if `limits` are given, from headers alone."""
     # Neither can be set once JAX has started, and only then is it known whether there is a GPU.
@@ -101,10 +116,10 @@ def prepare(
         dispatch.make_room_for_the_interpreter()
     options = for_device(options, jax.devices()[0].device_kind)
 
-    def check(source: Source, hosts: Hosts = ALONE, tokenizer: Tokenizer | None = None) -> PreparedModel:
+    def check(source: Source, hosts: Hosts = ALONE, *rest: Any) -> PreparedModel:
         if files.quantization and (source.config.weight_block is None or source.config.mx_scales):
             source = source.quantized()
-        prepared = PreparedModel(source, options, limits, hosts, layers, tokenizer)
+        prepared = PreparedModel(source, options, limits, hosts, layers, *rest)
         _ = prepared.capacity or prepared.describe()
         return prepared
 
@@ -115,7 +130,8 @@ def prepare(
         else:
             # A Hub id's config alone may show that the options cannot work.
             source = inspect_checkpoint(path, options.revision, lambda config: check(RandomWeights.of(config)))
-        tokenizer = choose_tokenizer(source, files)
+        tokenizer, real = choose_tokenizer(source, files), isinstance(source, Checkpoint)
+        speculation = prepare_speculation(speculative, path, options.revision, source.config, needs_weights=real)
     if files.quantization == "experts_int8":
         logger.warning("experts_int8 is taken as fp8: experts and projections get 8 bits, in FP8 blocks and not int8.")
     if (stop := max(stop_tokens(source, tokenizer), default=0)) >= source.config.vocab_size:
@@ -123,7 +139,7 @@ def prepare(
             f"The stop token {stop} is outside the model's {source.config.vocab_size} ids. "
             "Check that generation_config.json and the tokenizer belong to this model."
         )
-    return check(source, hosts, tokenizer)
+    return check(source, hosts, tokenizer, speculation)
 
 
 @takes(LoadOptions)

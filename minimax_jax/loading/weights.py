@@ -45,7 +45,7 @@ def load_weights(model: MiniMax, checkpoint: Source, tokenizer: Tokenizer | None
         ways(mesh, "experts"),
     )
     for (group, *place), names in itertools.groupby(list(variables), key=lambda name: name.split(".")[:2]):
-        _read(checkpoint, {name: variables.pop(name) for name in names}, mesh)
+        read_variables(checkpoint, {name: variables.pop(name) for name in names}, mesh)
         if for_engine and group == "layers":
             fuse(model.layers[int(place[0])])
     model.vocabulary = _find_vocabulary(model, tokenizer, stop_tokens(checkpoint, tokenizer))
@@ -55,7 +55,7 @@ def stop_tokens(checkpoint: Source, tokenizer: Tokenizer | None) -> tuple[int, .
     return tuple(dict.fromkeys(checkpoint.generation.stop_token_ids + (tokenizer.stop_token_ids if tokenizer else ())))
 
 
-def _read(checkpoint: Source, variables: Mapping[str, nnx.Variable], mesh: Mesh) -> None:
+def read_variables(checkpoint: Source, variables: Mapping[str, nnx.Variable], mesh: Mesh) -> None:
     wanted = {name: variable.get_value() for name, variable in variables.items()}
     # Scales whose blocks the mesh cuts cannot be split as they are stored, so each device reads them all.
     cut = {name for name, target in wanted.items() if checkpoint.tensors[name].shape != target.shape}

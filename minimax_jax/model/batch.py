@@ -45,9 +45,9 @@ class Batch:
     """The number of tokens at the start of each row that are not wanted."""
 
     decode: bool = field(metadata={"static": True})
-    """Whether token r is row r's only token."""
+    """Whether the rows have equally many places: one, so that token r is row r's, or more if the batch verifies."""
     decoding: Bool[Array, " rows"] | None = None
-    """In a mixed batch, the rows of which that holds."""
+    """In a mixed batch, the rows r whose only token is token r."""
     lanes: int = field(default=1, metadata={"static": True})
     """With no cache, the equal parts that the tokens can be cut into without cutting a sequence."""
 
@@ -132,6 +132,14 @@ class Batch:
 
     def unpack(self, x: Shaped[Array, "tokens *rest"]) -> Shaped[Array, "lanes length *rest"]:
         return x.reshape(self.lanes, -1, *x.shape[1:])
+
+    @property
+    def verifies(self) -> bool:
+        """Whether all but each row's first token are drafts, which may yet be rejected."""
+        return self.decode and len(self.tokens) > len(self.starts)
+
+    def by_row(self, x: Shaped[Array, "tokens *rest"]) -> Shaped[Array, "rows width *rest"]:
+        return x.reshape(len(self.starts), -1, *x.shape[1:])
 
     @property
     def spans(self) -> tuple[PerRow, PerRow, PerRow]:

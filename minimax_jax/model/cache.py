@@ -3,14 +3,14 @@
 import functools
 import math
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
 from jax.experimental.buffer_callback import buffer_callback
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from jax.typing import DTypeLike
-from jaxtyping import Array, Float32
+from jaxtyping import Array, Float, Float32
 
 from convert.config.model import Mixer, ModelConfig
 from minimax_jax.model.sharding import partition
@@ -21,10 +21,21 @@ StatePool = Float32[Array, "slots heads dim dim"]
 LayerCache = KVPages | StatePool
 LayerCaches = tuple[LayerCache, ...]
 
+
+class Uncommitted(NamedTuple):
+    """What verifying leaves in place of a pool: that pool as it was, and the keys and values that it may yet gain."""
+
+    pool: StatePool | None
+    keys: Float[Array, "rows width heads dim"]
+    values: Float[Array, "rows width heads dim"]
+
+
 _BY_KV_HEAD: Any = partition((None, "kv_heads"))
 # Every device needs all of the index keys.
 _PAGES = KVPages(_BY_KV_HEAD, _BY_KV_HEAD, _BY_KV_HEAD, _BY_KV_HEAD, index_keys=partition(()))  # type: ignore[arg-type]
 CACHE_SPECS = {"lightning": partition((None, "heads")), "softmax": _PAGES, "sparse": _PAGES}
+_BY_HEAD: Any = partition((None, None, "heads"))
+UNCOMMITTED_SPECS = Uncommitted(CACHE_SPECS["lightning"], _BY_HEAD, _BY_HEAD)  # type: ignore[arg-type]
 
 
 Count = TypeVar("Count", int, Array)

@@ -6,12 +6,12 @@ from typing import Any, TypeVar
 import jax
 import jax.numpy as jnp
 from flax import nnx
-from jax.sharding import PartitionSpec
+from jax.sharding import Mesh, PartitionSpec
 from jaxtyping import Array, ArrayLike, Float32, Int
 
 from minimax_jax.errors import check_token_ids
 from minimax_jax.model.batch import Batch, Hidden
-from minimax_jax.model.cache import CACHE_SPECS, LayerCache, LayerCaches
+from minimax_jax.model.cache import CACHE_SPECS, UNCOMMITTED_SPECS, LayerCache, LayerCaches
 from minimax_jax.model.layers.block import Block
 from minimax_jax.model.layers.lightning import decay_slopes
 from minimax_jax.model.layers.linear import Embedding
@@ -61,17 +61,23 @@ class MiniMax(nnx.Module):
     def _per_device(
         self, function: Callable[..., Any], in_specs: tuple[Any, ...], out_specs: Any
     ) -> Callable[..., Any]:
-        """Turn `function(local_model, *local_args)` into a function of the global `args`."""
-        weights, structure = jax.tree.flatten(self)
-        specs = [partition(variable.axes) for variable in named_weights(self).values()]
-        mapped = jax.shard_map(
-            lambda weights, *args: function(jax.tree.unflatten(structure, weights), *args),
-            mesh=self.mesh,
-            in_specs=(specs, *in_specs),
-            out_specs=out_specs,
-            check_vma=False,
-        )
-        return lambda *args: mapped(weights, *args)
+        return per_device(self, self.mesh, function, in_specs, out_specs)
+
+
+def per_device(
+    modules: Any, mesh: Mesh, function: Callable[..., Any], in_specs: tuple[Any, ...], out_specs: Any
+) -> Callable[..., Any]:
+    """Turn `function(local_modules, *local_args)` into a function of the global `args`."""
+    weights, structure = jax.tree.flatten(modules)
+    specs = [partition(variable.axes) for variable in named_weights(modules).values()]
+    mapped = jax.shard_map(
+        lambda weights, *args: function(jax.tree.unflatten(structure, weights), *args),
+        mesh=mesh,
+        in_specs=(specs, *in_specs),
+        out_specs=out_specs,
+        check_vma=False,
+    )
+    return lambda *args: mapped(weights, *args)
 
 
 def forward(model: MiniMax, batch: Batch, caches: Caches) -> tuple[Hidden, Caches]:
@@ -79,8 +85,32 @@ def forward(model: MiniMax, batch: Batch, caches: Caches) -> tuple[Hidden, Cache
 
     The outputs of tokens that the batch does not want mean nothing.
     """
+    return forward_with_aux(model, batch, caches, ())[:2]
+
+
+def forward_with_aux(
+    model: MiniMax, batch: Batch, caches: Any, aux_layers: tuple[int, ...]
+) -> tuple[Hidden, Any, Float32[Array, "tokens layers*hidden"] | None]:
+    """Also the residual after each of these numbers of layers, side by side, for every token.
+
+    If the batch verifies, each lightning layer's cache comes back `Uncommitted`.
+    """
+
+    def local(model: MiniMax, batch: Batch, caches: Any) -> tuple[Hidden, Any, Array | None]:
+        residuals: list[Hidden] = []
+
+        def run_block(block: Block, x: Hidden, *rest: Any) -> tuple[Hidden, LayerCache | None]:
+            after, cache = _run_block(block, x, *rest)
+            residuals.extend([after] if residuals else [x, after])
+            return after, cache
+
+        results = run_layers(model, batch.in_full() if len(model.layers) in aux_layers else batch, caches, run_block)
+        return *results, jnp.concatenate([residuals[each] for each in aux_layers], axis=1) if aux_layers else None
+
     specs = cache_specs(model, caches)
-    return model._per_device(run_layers, (REPLICATED, specs), (REPLICATED, specs))(batch, caches)
+    kinds = CACHE_SPECS | {"lightning": UNCOMMITTED_SPECS}
+    after = tuple(kinds[mixer] for mixer in model.config.mixers[: len(specs)]) if batch.verifies else specs
+    return model._per_device(local, (REPLICATED, specs), (REPLICATED, after, REPLICATED))(batch, caches)
 
 
 def run_layers(

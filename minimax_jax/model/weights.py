@@ -72,7 +72,7 @@ class Blueprint:
         return jax.ShapeDtypeStruct(shape, dtype, sharding=sharding(self.mesh, axes))
 
 
-def named_weights(module: nnx.Module) -> dict[str, Any]:
+def named_weights(module: Any) -> dict[str, Any]:
     """Every variable of a module by its name in the checkpoint, in the order of the module's pytree leaves."""
     found = jax.tree.leaves_with_path(module, is_leaf=lambda node: isinstance(node, nnx.Variable))
     return {jax.tree_util.keystr(path, simple=True, separator="."): variable for path, variable in found}

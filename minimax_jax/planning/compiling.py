@@ -16,6 +16,7 @@ import jax
 from minimax_jax.engine.worker.programs import Programs
 from minimax_jax.errors import InputError
 from minimax_jax.loading.kernels import choose_kernels
+from minimax_jax.model.cache import bytes_per_device
 from minimax_jax.model.sharding import make_mesh
 from minimax_jax.planning import hlo, toolchain
 from minimax_jax.planning.deployment import Deployment
@@ -43,6 +44,8 @@ class CompiledStep:
     model: ThunkCounts
     sampler: ThunkCounts
     """With every stage: penalties, a grammar, top-k and top-p, and logprobs."""
+    speculation: ThunkCounts | None = None
+    """Committing the accepted tokens, and the longest draft."""
     collectives: dict[str, int]
     copies: list[str]
     """The instructions that copy or gather a weight or a cache."""
@@ -67,22 +70,27 @@ def programs_for(deployment: Deployment) -> Iterator[Programs]:
     dispatch.skip_checks()
     devices = stand_ins(deployment.gpu, size, deployment.memory)
     model = deployment.describe(make_mesh(deployment.config, size, deployment.options.expert_parallel_size, devices))
-    choose_kernels(model, capacity)
+    proposer = deployment.speculation and deployment.speculation.describe(model)
+    choose_kernels(model, capacity, proposer=proposer)
     with jax.sharding.use_abstract_mesh(model.mesh.abstract_mesh):
-        yield Programs(model, capacity)
+        yield Programs(model, capacity, proposer)
 
 
 def compile_here(deployment: Deployment, step: str) -> CompiledStep:
     started = time.monotonic()
     with programs_for(deployment) as programs:
         bucket = max(each for each in programs.buckets if each.decode == (step == "decode"))
-        lowered = programs.lower_forward(bucket), *programs.lower_sampler(bucket.rows)
-    compiled, counts = zip(*map(compile_and_count, lowered), strict=True)
+        lowered = programs.lower_forward(bucket), *programs.lower_sampler(bucket.rows, bucket.width)
+        later = programs.lower_speculation(lowered[0], programs.draft_lengths[-1:])
+    compiled, counts = zip(*map(compile_and_count, (*lowered, *later)), strict=True)
     model, *stages = (each.memory_analysis() for each in compiled)
     program, temporary = compiled[0].as_text(), max(each.temp_size_in_bytes for each in (model, *stages))
-    # The sampler's tables are the one part of the state that the model's program does not take.
-    sampled = max(each.alias_size_in_bytes for each in stages)
-    arguments, in_place = model.argument_size_in_bytes + sampled, model.alias_size_in_bytes + sampled
+    # The model's program takes neither the sampler's tables nor the proposer's cache and weights.
+    others = max(each.alias_size_in_bytes for each in stages[: len(lowered) - 1]) + bytes_per_device(
+        programs.state.drafting
+    )
+    arguments = model.argument_size_in_bytes + others + bytes_per_device(deployment.proposer)
+    in_place = model.alias_size_in_bytes + others
     results = sum(each.output_size_in_bytes - each.alias_size_in_bytes for each in (model, *stages))
     return CompiledStep(
         step=step,
@@ -95,7 +103,8 @@ def compile_here(deployment: Deployment, step: str) -> CompiledStep:
         total_bytes=arguments + temporary + results,
         kernel_launches=hlo.kernel_launches(program),
         model=counts[0],
-        sampler=sum(counts[1:], ThunkCounts()),
+        sampler=sum(counts[1 : len(lowered)], ThunkCounts()),
+        speculation=sum(counts[len(lowered) :], ThunkCounts()) if later else None,
         collectives=hlo.collectives(program),
         copies=hlo.copies(program, ("weights", "args[0]")),
     )

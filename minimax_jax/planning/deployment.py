@@ -12,8 +12,10 @@ from convert.tensors.specs import TensorSpec
 from convert.tensors.table import expected_tensors
 from minimax_jax.config.engine import Limits, LoadOptions
 from minimax_jax.engine.sizing import Capacity, DoesNotFit, fit
+from minimax_jax.engine.speculation.proposer import Proposer
 from minimax_jax.errors import check_choice
 from minimax_jax.loading.prepare import describe_model
+from minimax_jax.loading.speculation import Speculation
 from minimax_jax.model.sharding import MESH_AXES, AnyMesh, mesh_shape, workable_sizes
 from minimax_jax.model.stack import MiniMax
 from minimax_jax.planning.gpus import GPU, find_gpu
@@ -30,6 +32,7 @@ class Deployment:
     """Plan for what `convert --quantize` would make of the model."""
     options: LoadOptions = field(default_factory=LoadOptions)
     limits: Limits = field(default_factory=Limits)
+    speculation: Speculation | None = None
 
     @property
     def gpu(self) -> GPU:
@@ -51,10 +54,14 @@ class Deployment:
         return self.describe(AbstractMesh(shape, MESH_AXES))
 
     @functools.cached_property
+    def proposer(self) -> Proposer | None:
+        return self.speculation and self.speculation.describe(self.model)
+
+    @functools.cached_property
     def capacity(self) -> Capacity | None:
         """What `LLM` would hold, or None if it would refuse for want of memory."""
         try:
-            return fit(self.model, self.limits, self.memory)
+            return fit(self.model, self.limits, self.memory, self.proposer)
         except DoesNotFit:
             return None
 
@@ -72,6 +79,8 @@ class Deployment:
     def on_fewest(self) -> "Deployment":
         """On the fewest GPUs that fit, or failing that on the most that divide the model."""
         sizes = workable_sizes(self.config, self.options.expert_parallel_size, MOST_GPUS) or [MOST_GPUS]
+        if self.speculation and (draft := self.speculation.draft):
+            sizes = [size for size in sizes if draft.splits_over(size)] or sizes
         # Hosts come with 1, 2, 4 or 8 GPUs, so another number would leave some idle.
         whole_hosts = [size for size in sizes if 8 % size == 0 or size % 8 == 0] or sizes
         return next((each for each in map(self.on, whole_hosts) if each.capacity), self.on(whole_hosts[-1]))

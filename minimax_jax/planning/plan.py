@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 
 from convert.tensors.shapes import weight_shapes
 from minimax_jax.engine.sizing import Capacity, footprint
+from minimax_jax.model.cache import bytes_per_device
 from minimax_jax.model.sharding import ways
 from minimax_jax.planning.deployment import Deployment
 from minimax_jax.planning.gpus import GPUS
@@ -44,6 +45,8 @@ class Plan:
 
     usable_bytes_per_device: int
     weight_bytes_per_device: int
+    draft_bytes_per_device: int
+    """The part of them that is a draft model's."""
     state_bytes_per_device: int
     activation_bytes_per_device: int
     kv_bytes_per_device: int
@@ -62,7 +65,10 @@ class Plan:
 def make_plan(deployment: Deployment) -> Plan:
     model, capacity = deployment.model, deployment.capacity
     limits = capacity.granted(deployment.limits) if capacity else deployment.limits
-    needs, shapes = footprint(model, limits), weight_shapes(model.config, with_head=model.lm_head is not None)
+    needs, shapes = (
+        footprint(model, limits, deployment.proposer),
+        weight_shapes(model.config, with_head=model.lm_head is not None),
+    )
     pages, longest = (capacity.pages, capacity.max_model_len) if capacity else (0, 0)
     shared_out = min(pages // limits.max_num_seqs * PAGE_SIZE, longest)
     loads = dict.fromkeys([(1, min(PAGE_SIZE, longest)), (1, longest), (limits.max_num_seqs, shared_out)])
@@ -78,6 +84,7 @@ def make_plan(deployment: Deployment) -> Plan:
         snapshots=needs.snapshots,
         usable_bytes_per_device=deployment.memory,
         weight_bytes_per_device=needs.weights,
+        draft_bytes_per_device=bytes_per_device(deployment.proposer),
         state_bytes_per_device=needs.states,
         activation_bytes_per_device=needs.activations,
         kv_bytes_per_device=pages * needs.page,

@@ -14,7 +14,8 @@ def describe_plan(plan: Plan) -> Iterator[str]:
     yield f"Experts split {plan.expert_parallel_size} way(s), dtype {plan.dtype}, KV cache {plan.kv_cache_dtype}"
     yield "\nEach GPU"
     yield _row("Usable", plan.usable_bytes_per_device)
-    yield _row("Weights", plan.weight_bytes_per_device)
+    draft = f"with the draft's {format_bytes(plan.draft_bytes_per_device)}" if plan.draft_bytes_per_device else ""
+    yield _row("Weights", plan.weight_bytes_per_device, draft)
     snapshots = f" and {plan.snapshots} snapshot(s)" if plan.snapshots else ""
     yield _row("States", plan.state_bytes_per_device, f"for {plan.max_num_seqs} sequence(s){snapshots}")
     yield _row("Activations", plan.activation_bytes_per_device, "set aside")
@@ -39,10 +40,8 @@ def describe_step(step: CompiledStep, plan: Plan) -> Iterator[str]:
     yield _row("Arguments", step.argument_bytes, f"{format_bytes(step.in_place_bytes)} updated in place")
     yield _row("Temporaries", step.temporary_bytes)
     yield _row("In all", step.total_bytes, f"{step.total_bytes / plan.total_bytes_per_device:.1%} of the plan")
-    for name, (launches, nccl, graphs, waits) in {
-        "Model": astuple(step.model),
-        "Sampler": astuple(step.sampler),
-    }.items():
+    parts = {"Model": step.model, "Sampler": step.sampler, "Speculation": step.speculation}
+    for name, (launches, nccl, graphs, waits) in ((name, astuple(part)) for name, part in parts.items() if part):
         yield f"  {name:<12}{launches:,} launches, {nccl} NCCL call(s), {graphs} CUDA graph(s), {waits} host wait(s)"
     yield f"  Among the model's launches: {step.kernel_launches} of Pallas kernels. Collectives: {collectives}"
     yield f"  Copies of a weight or a cache: {len(step.copies) or 'none'}"

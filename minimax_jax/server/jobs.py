@@ -61,6 +61,8 @@ class _Place(NamedTuple):
     choice: int
     characters: int = 0
     tokens: int = 0
+    counted: int = 0
+    """The tokens that the metrics know of."""
 
 
 class Dispatcher:
@@ -135,13 +137,14 @@ class Dispatcher:
             if (place := self._places.get(sequence)) is None:
                 continue
             job, settled, tokens = place.job, sequence.reply.settled, len(sequence.tokens) - sequence.prompt_length
-            self._metrics.count_token(sequence)
+            self._metrics.count_tokens(sequence, place.counted, tokens)
+            self._places[sequence] = place._replace(counted=tokens)
             if sequence.failure:
                 news.append((job, as_api_error(sequence.failure)))
             elif job.streamed or sequence.finished:
                 text, positions = sequence.reply.text[place.characters : settled], range(place.tokens, tokens)
                 news.append((job, Update(place.choice, text, positions, sequence.finish_reason)))
-                self._places[sequence] = _Place(job, place.choice, settled, tokens)
+                self._places[sequence] = _Place(job, place.choice, settled, tokens, tokens)
             if sequence.finished:
                 del self._places[sequence]
                 self._metrics.count_end(sequence)

@@ -1,16 +1,20 @@
 """The figures of `/metrics`, and of the log's periodic line."""
 
 import collections
+import copy
 import logging
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import jax
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, ProcessCollector
+from prometheus_client.core import CounterMetricFamily
+from prometheus_client.registry import Collector
 
 from minimax_jax.engine.scheduler import Scheduler
 from minimax_jax.engine.sequence import Sequence
+from minimax_jax.outputs import SpecDecodingStats
 
 _SECONDS = tuple(round(0.01 * 2**power, 2) for power in range(18))
 LOG_SECONDS = 10
@@ -32,8 +36,11 @@ class Metrics:
         self._first = self._make(Histogram, "first_token_seconds", "Time to the first token.", buckets=_SECONDS)
         self._whole = self._make(Histogram, "sequence_seconds", "Time to the last token.", buckets=_SECONDS)
 
-    def watch(self, scheduler: Scheduler) -> None:
+    def watch(self, scheduler: Scheduler, drafts: SpecDecodingStats | None) -> None:
         """Start reporting on a warm engine."""
+        self._drafts, self._logged_drafts = drafts, copy.deepcopy(drafts)
+        if drafts:
+            self.registry.register(_Acceptance(drafts))
         self._scheduler, held = scheduler, scheduler.allocator
         gauges: list[tuple[str, str, Callable[[], float]]] = [
             ("sequences_running", "Sequences that have a slot.", lambda: len(scheduler.running)),
@@ -50,10 +57,11 @@ class Metrics:
             self._make(Gauge, name, meaning).set_function(read)
         jax.monitoring.register_event_duration_secs_listener(self._count_compilation)
 
-    def count_token(self, sequence: Sequence) -> None:
-        self._generated.inc()
-        self._recent["generated"] += 1
-        if len(sequence.tokens) == sequence.prompt_length + 1:
+    def count_tokens(self, sequence: Sequence, before: int, now: int) -> None:
+        """Its reply has grown from one length to the other."""
+        self._generated.inc(now - before)
+        self._recent["generated"] += now - before
+        if now and not before:
             self._prompt.inc(sequence.prompt_length)
             self._cached.inc(sequence.cached_tokens)
             self._recent.update(prompt=sequence.prompt_length, cached=sequence.cached_tokens or 0)
@@ -72,15 +80,16 @@ class Metrics:
         if self._logs and (recent or scheduler.running):
             logger.info(
                 "%.0f prompt and %.0f generated tokens a second; %d running, %d waiting; KV cache %.0f%% used; "
-                "%.0f%% of prompt tokens were cached",
+                "%.0f%% of prompt tokens were cached%s",
                 (recent["prompt"] - recent["cached"]) / seconds,
                 recent["generated"] / seconds,
                 len(scheduler.running),
                 len(scheduler.waiting),
                 100 * pages.used / len(pages.places),
                 100 * recent["cached"] / max(recent["prompt"], 1),
+                f"; {self._drafts.since(self._logged_drafts)}" if self._drafts and self._logged_drafts else "",
             )
-        self._since += seconds
+        self._since, self._logged_drafts = self._since + seconds, copy.deepcopy(self._drafts)
         recent.clear()
 
     def _count_compilation(self, event: str, duration_secs: float, **details: Any) -> None:
@@ -89,3 +98,22 @@ class Metrics:
 
     def _make(self, kind: type, name: str, meaning: str, *labels: Any, **options: Any) -> Any:
         return kind(name, meaning, *labels, namespace="minimax_jax", registry=self.registry, **options)
+
+
+class _Acceptance(Collector):
+    """vLLM's four counters."""
+
+    def __init__(self, stats: SpecDecodingStats) -> None:
+        self._stats = stats
+
+    def collect(self) -> Iterator[CounterMetricFamily]:
+        prefix, stats = "minimax_jax_spec_decode_num_", self._stats
+        yield CounterMetricFamily(f"{prefix}drafts", "Drafts verified.", stats.num_drafts)
+        yield CounterMetricFamily(f"{prefix}draft_tokens", "Tokens in those.", stats.num_draft_tokens)
+        yield CounterMetricFamily(f"{prefix}accepted_tokens", "Drafted tokens accepted.", stats.num_accepted_tokens)
+        by_place = CounterMetricFamily(
+            f"{prefix}accepted_tokens_per_pos", "By place in the draft.", labels=["position"]
+        )
+        for place, count in enumerate(stats.num_accepted_tokens_per_pos):
+            by_place.add_metric([str(place)], count)
+        yield by_place

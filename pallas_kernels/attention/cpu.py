@@ -4,7 +4,7 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Float32
 
-from pallas_kernels.attention.packing import Packing, PerRow, map_query_tiles
+from pallas_kernels.attention.packing import Bounds, Packing, PerRow, map_query_tiles
 from pallas_kernels.attention.pages import PAGE_SIZE, KVPages, Queries, product_dtype, read_blocks
 from pallas_kernels.attention.softmax import Running
 
@@ -13,6 +13,24 @@ SPAN_PAGES = 4
 
 def paged_decode(q: Array, cache: KVPages, page_table: Array, ends: PerRow) -> Float32[Array, "rows heads dim"]:
     return paged_attention(q, cache, Packing(page_table, jnp.arange(len(q)), jnp.minimum(ends, 1), ends - 1), tile=1)
+
+
+def paged_verify(q: Array, cache: KVPages, page_table: Array, bounds: Bounds) -> Float32[Array, "rows width heads dim"]:
+    (_, kv_heads, _, dim), dtype = cache.keys.shape, product_dtype(q, cache.keys)
+
+    def attend_row(row: tuple[Array, Array, Bounds]) -> Array:
+        queries, pages, own = row
+        queries = queries.astype(dtype).reshape(len(queries), kv_heads, -1, dim).transpose(1, 2, 0, 3)
+
+        def meet_page(page: Array, running: Running) -> Running:
+            k, v = read_blocks(cache, (pages[page], jnp.arange(kv_heads), 0), page, dtype)
+            return running.meet(queries, k, v, own.contain(page * PAGE_SIZE + jnp.arange(PAGE_SIZE)))
+
+        first, count = own.pages()
+        running = lax.fori_loop(first, first + count, meet_page, Running.start(queries.shape))
+        return running.result().transpose(2, 0, 1, 3).reshape(q.shape[1:])
+
+    return lax.map(attend_row, (q, page_table, bounds))
 
 
 def paged_attention(q: Queries, cache: KVPages, packing: Packing, tile: int) -> Float32[Array, "tokens heads dim"]:

@@ -6,9 +6,9 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Float32, Int
 
-from pallas_kernels.attention.packing import Packing, PerRow
+from pallas_kernels.attention.packing import Bounds, Packing, PerRow
 from pallas_kernels.attention.pages import PAGE_SIZE, WIDE_FORMATS, KVPages, check_pages
-from pallas_kernels.attention.selection import implementation, select_kernels
+from pallas_kernels.attention.selection import implementation, select_kernels, select_verify_kernels
 from pallas_kernels.dispatch import Choice, Kernels
 
 
@@ -57,6 +57,30 @@ def paged_decode(
     return _decode(q, cache, page_table, ends, choice, narrow)
 
 
+def paged_verify(
+    q: Float[Array, "rows width heads dim"],
+    cache: KVPages,
+    page_table: Int[Array, "rows pages"],
+    ends: Int[Array, "rows width"],
+    begins: Int[Array, "rows width"] | None = None,
+    *,
+    kernels: Kernels = "auto",
+    narrow: bool = False,
+) -> Float[Array, "rows width heads dim"]:
+    """`paged_decode` for a few tokens of each row, which share one read of its pages.
+
+    Each sees the positions from its `begins`, or from 0, up to its `ends`. All before a row's last end must be written.
+    """
+    begins = jnp.zeros_like(ends) if begins is None else begins
+    if q.ndim != 4 or not q.shape[:2] == ends.shape == begins.shape or len(q) != len(page_table):
+        raise ValueError(
+            f"q must be [{len(page_table)} rows, width, heads, dim], and ends and begins [rows, width], "
+            f"got {q.shape}, {ends.shape} and {begins.shape}"
+        )
+    _check(q[:, 0], cache, page_table, ends=ends[:, 0], begins=begins[:, 0])
+    return _verify(q, cache, page_table, ends, begins, select_verify_kernels(kernels, q, cache, page_table), narrow)
+
+
 @functools.partial(jax.jit, static_argnames="choice")
 def _prefill(q: Array, cache: KVPages, packing: Packing, choice: Choice) -> Array:
     return implementation(choice).paged_prefill(q, cache, packing.within_bounds(len(q)))
@@ -67,6 +91,15 @@ def _decode(q: Array, cache: KVPages, page_table: Array, ends: Array, choice: Ch
     ends = jnp.clip(ends.astype(jnp.int32), 0, page_table.shape[1] * PAGE_SIZE)
     dtype = q.dtype if narrow else jnp.float32
     return implementation(choice).paged_decode(q, cache, page_table.astype(jnp.int32), ends, dtype)
+
+
+@functools.partial(jax.jit, static_argnames=("choice", "narrow"))
+def _verify(
+    q: Array, cache: KVPages, page_table: Array, ends: Array, begins: Array, choice: Choice, narrow: bool
+) -> Array:
+    ends = jnp.clip(ends.astype(jnp.int32), 0, page_table.shape[1] * PAGE_SIZE)
+    bounds, dtype = Bounds(jnp.maximum(begins.astype(jnp.int32), 0), ends), q.dtype if narrow else jnp.float32
+    return implementation(choice).paged_verify(q, cache, page_table.astype(jnp.int32), bounds, dtype)
 
 
 def _check(q: Array, cache: KVPages, page_table: Array, **columns: Array) -> None:

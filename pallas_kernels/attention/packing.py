@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import jax.numpy as jnp
 from jax import lax
-from jaxtyping import Array, Int
+from jaxtyping import Array, Bool, Int
 
 from pallas_kernels.attention.pages import PAGE_SIZE
 
@@ -32,6 +32,23 @@ class Packing(NamedTuple):
     @property
     def spans(self) -> tuple[PerRow, PerRow, PerRow]:
         return self.starts, self.lengths, self.context
+
+
+class Bounds(NamedTuple):
+    """Where rows have equally many queries: each sees the positions from its begin up to its end."""
+
+    begins: Int[Array, "*rows queries"]
+    ends: Int[Array, "*rows queries"]
+
+    def pages(self) -> tuple[Int[Array, "*rows"], Int[Array, "*rows"]]:
+        """The first page that any query of a row sees, and the number of pages from there to the last."""
+        live = self.begins < self.ends
+        stop = -(-jnp.where(live, self.ends, 0).max(-1) // PAGE_SIZE)
+        first = jnp.where(live, self.begins // PAGE_SIZE, stop[..., None]).min(-1)
+        return first, stop - first
+
+    def contain(self, positions: Int[Array, "*rows keys"]) -> Bool[Array, "*rows queries keys"]:
+        return (positions[..., None, :] >= self.begins[..., None]) & (positions[..., None, :] < self.ends[..., None])
 
 
 def locate_tokens(

@@ -9,7 +9,7 @@ import numpy as np
 from jaxtyping import Array
 
 from pallas_kernels import dispatch
-from pallas_kernels.attention.packing import Packing
+from pallas_kernels.attention.packing import Bounds, Packing
 from pallas_kernels.attention.pages import PAGE_SIZE, WIDE_FORMATS, KVPages, empty_pages, write_pages
 from pallas_kernels.attention.tiles import HEAD_DIM, MAX_GROUP
 from pallas_kernels.checking import Check
@@ -23,6 +23,11 @@ implementation = functools.partial(dispatch.implementation, __package__)
 def select_kernels(phase: Phase, kernels: Kernels, q: Array, cache: KVPages, page_table: Array) -> Choice:
     check = Check(f"paged {phase}", _sample, (phase, *head_shapes(q, cache)), step_size(len(q), *page_table.shape))
     return dispatch.select(check, kernels, heads_obstacle(q, cache))
+
+
+def select_verify_kernels(kernels: Kernels, q: Array, cache: KVPages, page_table: Array) -> Choice:
+    shapes, size = (q.shape[1], *head_shapes(q[:, 0], cache)), step_size(len(q), *page_table.shape)[1:]
+    return dispatch.select(Check("paged verify", _verify_sample, shapes, size), kernels, heads_obstacle(q[:, 0], cache))
 
 
 def head_shapes(q: Array, cache: KVPages) -> tuple[int, int, str, str]:
@@ -72,3 +77,16 @@ def _sample(
     if phase == "decode":
         return [jax.jit(ops.paged_decode)(q, cache, packing.page_table, packing.context + packing.lengths)]
     return [jax.jit(ops.paged_prefill)(q, cache, packing)]
+
+
+def _verify_sample(
+    choice: Choice, tokens: int, heads: int, kv_heads: int, dtype: str, stored: str, rows: int, width: int
+) -> list[Array]:
+    """Every other row has a window."""
+    page_table, _, lengths, context = random_tables(rows, rows, width)
+    q, cache = normal(0, (rows, tokens, heads, HEAD_DIM), dtype), random_cache(rows * width, kv_heads, dtype, stored)
+    ends = np.maximum(np.asarray(context + lengths)[:, None] - np.arange(tokens, dtype=np.int32)[::-1], 0)
+    begins = np.maximum(ends - 200, 0) * (np.arange(rows, dtype=np.int32)[:, None] % 2)
+    return [
+        jax.jit(implementation(choice).paged_verify)(q, cache, page_table, Bounds(*map(jnp.asarray, (begins, ends))))
+    ]

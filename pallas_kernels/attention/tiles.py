@@ -7,6 +7,8 @@ from pallas_kernels.common.tuning import tunable
 
 HEAD_DIM = 128
 MAX_GROUP = 16
+MAX_COLUMNS = {2: 56, 1: 48}
+"""The queries that one read of a page serves in verifying, by the bytes of a cached number. More would spill."""
 
 
 @dataclasses.dataclass

@@ -9,7 +9,7 @@ from jax.typing import DTypeLike
 from jaxtyping import Array, Float, Float32, Int
 
 from pallas_kernels.attention import cpu
-from pallas_kernels.attention.packing import Packing, PerRow, map_query_tiles
+from pallas_kernels.attention.packing import Bounds, Packing, PerRow, map_query_tiles
 from pallas_kernels.attention.pages import PAGE_SIZE, KVPages, Queries, product_dtype, read_blocks
 from pallas_kernels.attention.softmax import MASKED, Keys, Visible, running_attention
 from pallas_kernels.dispatch import with_cpu_form
@@ -28,7 +28,7 @@ def paged_decode(
 
 @with_cpu_form(cpu.paged_decode)
 def _decode(q: Queries, cache: KVPages, page_table: Array, ends: PerRow) -> Float32[Array, "rows heads dim"]:
-    return _attend(q[:, None], (ends - 1)[:, None], cache, page_table)[:, 0]
+    return _attend(q[:, None], cache, page_table, _up_to(ends[:, None]))[:, 0]
 
 
 @with_cpu_form(functools.partial(cpu.paged_attention, tile=QUERY_TILE))
@@ -36,28 +36,40 @@ def paged_prefill(q: Queries, cache: KVPages, packing: Packing) -> Float32[Array
     """Attend causally from packed sequences whose keys and values are already in their pages. Gaps get zeros."""
 
     def attend_tile(queries: Array, positions: Array, row: Array) -> Array:
-        return _attend(queries[None], positions[None], cache, packing.page_table[row][None])[0]
+        return _attend(queries[None], cache, packing.page_table[row][None], _up_to(positions[None] + 1))[0]
 
     tile = min(QUERY_TILE, len(q))
     return map_query_tiles(attend_tile, q, packing, tile, jnp.zeros(q.shape, jnp.float32))
 
 
-def _attend(
-    q: Float[Array, "rows queries heads dim"],
-    positions: Int[Array, "rows queries"],
+def paged_verify(
+    q: Float[Array, "rows width heads dim"],
     cache: KVPages,
     page_table: Int[Array, "rows pages"],
+    bounds: Bounds,
+    dtype: DTypeLike = jnp.float32,
+) -> Float[Array, "rows width heads dim"]:
+    return with_cpu_form(cpu.paged_verify)(_attend)(q, cache, page_table, bounds).astype(dtype)
+
+
+def _attend(
+    q: Float[Array, "rows queries heads dim"], cache: KVPages, page_table: Int[Array, "rows pages"], bounds: Bounds
 ) -> Float32[Array, "rows queries heads dim"]:
-    """The loop over pages stops at the last live position, however wide the page table is."""
+    """The loop takes only the pages that are seen, however wide the page table is."""
     count, kv_heads = min(PAGES_PER_STEP, page_table.shape[1]), cache.keys.shape[1]
-    span, dtype = count * PAGE_SIZE, product_dtype(q, cache.keys)
+    span, dtype, (first, seen) = count * PAGE_SIZE, product_dtype(q, cache.keys), bounds.pages()
 
     def load(step: Array) -> tuple[Keys, Keys, Visible]:
-        pages = page_table.at[:, step * count + jnp.arange(count)].get(mode="clip")
+        start = first[:, None] + step * count
+        pages = jnp.take_along_axis(page_table, start + jnp.arange(count), axis=1, mode="clip")
         k, v = (x.swapaxes(1, 2).reshape(len(q), kv_heads, span, -1) for x in read_blocks(cache, (pages,), step, dtype))
-        return k, v, (step * span + jnp.arange(span) <= positions[..., None])[:, None]
+        return k, v, bounds.contain(start * PAGE_SIZE + jnp.arange(span))[:, None]
 
-    return running_attention(q.astype(dtype), kv_heads, positions.max() // span + 1, load)
+    return running_attention(q.astype(dtype), kv_heads, -(-seen.max() // count), load)
+
+
+def _up_to(ends: Int[Array, "rows queries"]) -> Bounds:
+    return Bounds(jnp.zeros_like(ends), ends)
 
 
 def causal_attention(

@@ -44,8 +44,8 @@ def lightning_prefill(
 
     Reverse-differentiable in q, k, v and pool. The slopes, which must not be negative, are constants.
     """
-    _check(q, k, v, slopes, pool)
-    _check_indices(starts.size, starts=starts, lengths=lengths, initial_index=initial_index, final_index=final_index)
+    check_arrays(q, k, v, slopes, pool)
+    check_indices(starts.size, starts=starts, lengths=lengths, initial_index=initial_index, final_index=final_index)
     choice = choose("prefill", kernels, q, len(starts))
     return _prefill(q, k, v, slopes, pool, Sequences(starts, lengths, initial_index, final_index), choice)
 
@@ -65,8 +65,8 @@ def lightning_decode(
 
     A padding row has both indices negative, so it touches no state.
     """
-    _check(q, k, v, slopes, pool)
-    _check_indices(len(q), initial_index=initial_index, final_index=final_index)
+    check_arrays(q, k, v, slopes, pool)
+    check_indices(len(q), initial_index=initial_index, final_index=final_index)
     return _decode(q, k, v, slopes, pool, initial_index, final_index, choose("decode", kernels, q, len(q)))
 
 
@@ -86,8 +86,8 @@ def activate_and_decode(
     The third result has a few terms for each row, which sum to the squares of its outputs, for the norm that follows.
     """
     q, k, v = jax.eval_shape(lambda x: activate(x, pool.shape[1], pool.shape[2], dtype), projected)
-    _check(q, k, v, slopes[: pool.shape[1]], pool)
-    _check_indices(len(q), initial_index=initial_index, final_index=final_index)
+    check_arrays(q, k, v, slopes[: pool.shape[1]], pool)
+    check_indices(len(q), initial_index=initial_index, final_index=final_index)
     first = jnp.clip(jnp.asarray(first_head, jnp.int32), 0, len(slopes) - pool.shape[1]).reshape(1)
     arrays = projected, slopes, first, pool, initial_index, final_index
     return _activate_and_decode(arrays, q.dtype, choose("decode", kernels, q, len(q)))
@@ -136,7 +136,7 @@ def _backward(choice: Choice, inputs: tuple, gradients: tuple[Array, Array]) -> 
 _differentiable_prefill.defvjp(_forward, _backward)
 
 
-def _check(q: Array, k: Array, v: Array, slopes: Array, pool: Array) -> None:
+def check_arrays(q: Array, k: Array, v: Array, slopes: Array, pool: Array) -> None:
     if q.ndim != 3 or not q.size or not q.shape == k.shape == v.shape:
         raise ValueError(
             f"q, k and v must share one non-empty shape [tokens, heads, head_dim], got {q.shape}, {k.shape}, {v.shape}"
@@ -153,7 +153,7 @@ def _check(q: Array, k: Array, v: Array, slopes: Array, pool: Array) -> None:
             raise ValueError(f"{name} must be float32, since 16 bits lose the slow decays; got {array.dtype}")
 
 
-def _check_indices(sequences: int, **columns: Array) -> None:
+def check_indices(sequences: int, **columns: Array) -> None:
     if not sequences:
         raise ValueError("there must be at least one sequence, though it may be empty")
     for name, column in columns.items():

@@ -17,6 +17,8 @@ from jax import lax
 from jaxtyping import Array, Bool, Float, Float32, Int32
 
 Tokens = Float[Array, "T H D"]
+Drafted = Float[Array, "B W H D"]
+"""W tokens for each of B rows."""
 Slopes = Float32[Array, " H"]
 Pool = Float32[Array, "R H D D"]
 Rows = Int32[Array, " T"]

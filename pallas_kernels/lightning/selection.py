@@ -15,7 +15,7 @@ from pallas_kernels.dispatch import Choice, Kernels
 from pallas_kernels.lightning.segments import Sequences
 from pallas_kernels.lightning.tiles import TILES
 
-Phase = Literal["prefill", "decode"]
+Phase = Literal["prefill", "decode", "verify"]
 implementation = functools.partial(dispatch.implementation, __package__)
 
 
@@ -56,6 +56,10 @@ def _sample(choice: Choice, phase: Phase, heads: int, dtype: str, tokens: int, r
     slopes, row = np.geomspace(0.002, 0.6, heads, dtype=np.float32), np.arange(rows, dtype=np.int32)
     initial = np.where((lengths > 0) & (row % 3 != 2), row, -1)
     final = np.where(lengths > 0, np.where(row == 0, rows, row), -1)
+    if phase == "verify":
+        q, k, v = (x[: tokens // rows * rows].reshape(rows, -1, heads, dim) for x in (q, k, v))
+        committed = jax.jit(ops.commit)(k, v, slopes, pool, initial, final, q.shape[1] - row % q.shape[1])
+        return jax.jit(ops.verify)(q, k, v, slopes, pool, initial), committed
     if phase == "decode":
         projected, later = normal(2, (tokens, 4 * heads * dim), "float32"), (np.tile(slopes, 2), np.ones(1, np.int32))
         *fused, squares = jax.jit(ops.activate_and_decode, static_argnums=6)(

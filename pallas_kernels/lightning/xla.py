@@ -4,6 +4,7 @@ T is tokens, C tokens in a chunk, H heads, D their width, R pool rows and N segm
 """
 
 import functools
+from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
@@ -13,7 +14,17 @@ from jaxtyping import Array, Float32, Int32
 
 from pallas_kernels.dispatch import with_cpu_form
 from pallas_kernels.lightning import segments
-from pallas_kernels.lightning.segments import Pool, Rows, Segments, Sequences, Slopes, Tokens, read_states, write_states
+from pallas_kernels.lightning.segments import (
+    Drafted,
+    Pool,
+    Rows,
+    Segments,
+    Sequences,
+    Slopes,
+    Tokens,
+    read_states,
+    write_states,
+)
 from pallas_kernels.lightning.tiles import TILES
 
 # A GPU would otherwise round float32 operands to TF32.
@@ -68,6 +79,44 @@ def _decode(q: Array, k: Array, v: Array, shrink: Array, pool: Array, *indices: 
     initial_index, final_index = indices
     states = _advance(read_states(pool, initial_index), k, v, shrink)
     return _einsum("bhd,bhde->bhe", q, states), write_states(pool, final_index, states)
+
+
+def verify(q: Drafted, k: Drafted, v: Drafted, slopes: Slopes, pool: Pool, initial: Rows) -> Float32[Array, "B W H D"]:
+    def one_row(row: tuple[Array, ...]) -> Array:
+        queries, keys, values = (x.astype(jnp.float32).swapaxes(0, 1) for x in row[:3])
+        return _outputs(queries, keys, values, slopes, read_states(pool, row[3][None])[0], lag=1).swapaxes(0, 1)
+
+    return _map_rows(one_row, (q, k, v, segments.within(pool, initial)))
+
+
+@with_cpu_form(lax.map)
+def _map_rows(function: Callable[[tuple[Array, ...]], Array], rows: tuple[Array, ...]) -> Array:
+    return jax.vmap(function)(rows)
+
+
+def commit(k: Drafted, v: Drafted, slopes: Slopes, pool: Pool, initial: Rows, final: Rows, counts: Rows) -> Pool:
+    kept = (jnp.arange(k.shape[1]) < counts[:, None])[..., None, None]
+    k, v = (jnp.where(kept, x.astype(jnp.float32), 0).swapaxes(1, 2) for x in (k, v))
+    return _commit(slopes, pool, segments.within(pool, initial), segments.within(pool, final), k, v, counts)
+
+
+def _after(slopes: Slopes, state: Array, k: Array, v: Array, count: Int32[Array, ""]) -> Float32[Array, "H D D"]:
+    return state + jnp.expm1(-slopes * count)[:, None, None] * state + _own_state(k, v, slopes, count, lag=1)
+
+
+def _commit_row_by_row(slopes: Slopes, pool: Pool, *rows: Array) -> Pool:
+    def one_row(pool: Pool, row: tuple[Array, ...]) -> tuple[Pool, None]:
+        initial, final, *new = row
+        state = lax.cond(initial >= 0, lambda: pool[initial], lambda: jnp.zeros_like(pool[0]))
+        return write_states(pool, final, _after(slopes, state, *new)), None
+
+    return lax.scan(one_row, pool, rows)[0]
+
+
+@with_cpu_form(_commit_row_by_row)
+def _commit(slopes: Slopes, pool: Pool, *rows: Array) -> Pool:
+    initial, final, *new = rows
+    return write_states(pool, final, jax.vmap(functools.partial(_after, slopes))(read_states(pool, initial), *new))
 
 
 def prefill(

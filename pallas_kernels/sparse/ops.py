@@ -64,10 +64,12 @@ def sparse_attention(
     block_size: int = 128,
     kernels: Kernels = "auto",
     narrow: bool = False,
+    uniform: bool = False,
 ) -> Float[Array, "tokens heads dim"]:
     """Attend causally from each token to its KV group's `blocks`, which must be distinct. Negative entries are skipped.
 
-    Tokens in gaps, and tokens with nothing to see, get zeros. `narrow` is as in `paged_decode`.
+    Tokens in gaps, and tokens with nothing to see, get zeros. `narrow` is as in `paged_decode`. `uniform` promises that
+    the rows start at equal strides which fill `q`, as in verifying. Then XLA too reads a block once for all of a row.
     """
     packing = Packing(page_table, starts, lengths, context)
     _check("q", q, cache, packing, block_size)
@@ -78,7 +80,7 @@ def sparse_attention(
     if not shaped or not jnp.issubdtype(blocks.dtype, jnp.integer):
         raise ValueError(f"blocks must be integers [{len(q)}, {kv_heads}, chosen], got {blocks.dtype} {blocks.shape}")
     choice = choose_attention(kernels, q, cache, blocks, page_table, block_size)
-    return _attend(q, cache._replace(index_keys=None), blocks, packing, block_size, choice, narrow)
+    return _attend(q, cache._replace(index_keys=None), blocks, packing, block_size, choice, narrow, uniform)
 
 
 @functools.partial(jax.jit, static_argnames=("rule", "choice"))
@@ -86,19 +88,20 @@ def _select(index_q: Array, index_keys: Array, packing: Packing, rule: xla.Rule,
     return implementation(choice).select_blocks(index_q, index_keys, packing.within_bounds(len(index_q)), rule)
 
 
-@functools.partial(jax.jit, static_argnames=("block_size", "choice", "narrow"))
+@functools.partial(jax.jit, static_argnames=("block_size", "choice", "narrow", "uniform"))
 def _attend(
-    q: Array, cache: KVPages, blocks: Array, packing: Packing, block_size: int, choice: Choice, narrow: bool
+    q: Array,
+    cache: KVPages,
+    blocks: Array,
+    packing: Packing,
+    block_size: int,
+    choice: Choice,
+    narrow: bool,
+    uniform: bool,
 ) -> Array:
-    attend = implementation(choice).sparse_attention
-    return attend(
-        q,
-        cache,
-        blocks.astype(jnp.int32),
-        packing.within_bounds(len(q)),
-        block_size,
-        q.dtype if narrow else jnp.float32,
-    )
+    attend = xla.sparse_verify if uniform and choice == "xla" else implementation(choice).sparse_attention
+    dtype = q.dtype if narrow else jnp.float32
+    return attend(q, cache, blocks.astype(jnp.int32), packing.within_bounds(len(q)), block_size, dtype)
 
 
 def _check(name: str, q: Array, cache: KVPages, packing: Packing, block_size: int) -> None:

@@ -90,6 +90,34 @@ def sparse_attention(
     return (_prefill if len(q) > len(packing.starts) else _attend_by_token)(*arguments).astype(dtype)
 
 
+@with_cpu_form(sparse_attention)
+def sparse_verify(
+    q: Queries, cache: KVPages, blocks: Blocks, packing: Packing, block_size: int, dtype: DTypeLike = "float32"
+) -> Queries:
+    """For rows of one width. Each step loads, for every row and KV head, one of the blocks that any token chose."""
+    rows, (_, kv_heads, chosen), per_page = len(packing.starts), blocks.shape, PAGE_SIZE // block_size
+    positions, product = locate_tokens(len(q), *packing.spans)[1].reshape(rows, 1, -1, 1), product_dtype(q, cache.keys)
+    wanted, none = blocks.reshape(rows, -1, kv_heads, chosen).swapaxes(1, 2), packing.page_table.shape[1] * per_page
+    ordered = jnp.sort(
+        jnp.where((wanted < 0) | (wanted * block_size > positions), none, wanted).reshape(rows, kv_heads, -1)
+    )
+    union = jnp.sort(jnp.where(jnp.diff(ordered, prepend=-1) == 0, none, ordered))
+
+    def load(step: Array) -> tuple[Keys, Keys, Visible]:
+        block = union[:, :, step]
+        pages = jnp.take_along_axis(packing.page_table, block // per_page, axis=1, mode="clip")
+        k, v = read_blocks(cache, (pages, jnp.arange(kv_heads), block % per_page), step, product, block_size)
+        block = block[..., None, None]
+        return (
+            k,
+            v,
+            (wanted == block).any(-1, keepdims=True) & (block * block_size + jnp.arange(block_size) <= positions),
+        )
+
+    queries = q.astype(product).reshape(rows, -1, *q.shape[1:])
+    return running_attention(queries, kv_heads, (union < none).sum(-1).max(), load).reshape(q.shape).astype(dtype)
+
+
 def _attend_by_token(
     q: Array, cache: KVPages, blocks: Array, page_table: Array, rows: Array, positions: Array, block_size: int
 ) -> Float32[Array, "tokens heads dim"]:

@@ -133,7 +133,7 @@ def test_a_step_copies_no_cache_and_embeds_no_weights(checkpoint, dtype):
     lowered = [programs.lower_forward(bucket), programs.lower_sampler(bucket.rows)[3]]
     model, sampler, fork = (
         each.compile().memory_analysis()
-        for each in (*lowered, programs.fork.lower(state.caches, np.zeros(4, np.int32)))
+        for each in (*lowered, programs.fork.lower(state.caches, None, np.zeros(4, np.int32)))
     )
     assert model.alias_size_in_bytes + sampler.alias_size_in_bytes == bytes_per_device(state)
     assert sum(each.temp_size_in_bytes for each in (model, sampler, fork)) < state.caches[0].nbytes

@@ -66,7 +66,7 @@ def test_every_request_finishes_and_reads_only_what_its_tokens_wrote(requests, p
         assert sum(chunk.length for chunk in plan.decode + plan.prefill) <= step_tokens
         for page, new_page, state, new_state in plan.forks:
             page_holds[new_page], state_holds[new_state] = page_holds.get(page), state_holds.get(state)
-        for owner, start, end, _, source, target in (chunks := plan.decode + plan.prefill):
+        for owner, start, end, _, source, target, _ in (chunks := plan.decode + plan.prefill):
             tokens, others = bytes(owner.tokens) + bytes(owner.unread), [c for c in chunks if c.sequence is not owner]
             assert not (start and snapshots) or state_holds[source] == tokens[:start]
             assert all(target not in (other.source, other.target) for other in others)

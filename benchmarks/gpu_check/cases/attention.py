@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jax.typing import DTypeLike
 
 from benchmarks.gpu_check.case import Case
-from pallas_kernels.attention import PAGE_SIZE, KVPages, paged_decode, paged_prefill
+from pallas_kernels.attention import PAGE_SIZE, KVPages, paged_decode, paged_prefill, paged_verify
 
 _DIM = 128
 _HEAD_BYTES = (2 + 4) * _DIM  # a query in 16 bits, and its output in float32
@@ -27,6 +27,7 @@ def tiny() -> list[Case]:
         _prefill(1, 40, (1, 1), _E4M3, jnp.float16, context=900),
         _decode(1, 300, (3, 1), jnp.float16, jnp.float16),
         _decode(1, 300, (2, 1), _E5M2),
+        _verify(1, 4, 300, (6, 1), window=100),
     ]
 
 
@@ -41,6 +42,7 @@ def released() -> list[Case]:
         _decode(32, 32768, _M3, target_bandwidth=0.85),
         _decode(1, 131072, _M1),
         _decode(64, 1000, _M1, jnp.float16, jnp.float16),
+        _verify(32, 4, 32768, _M2),
     ]
 
 
@@ -52,6 +54,8 @@ def shards() -> list[Case]:
         _decode(32, 32768, (6, 1)),
         _decode(1, 131072, (8, 1), _E5M2, jnp.float16),
         _decode(32, 32768, (16, 1), _E4M3),
+        _verify(8, 8, 32768, (6, 1), _E4M3),
+        _verify(8, 7, 32768, (8, 1), window=4096),
     ]
 
 
@@ -97,6 +101,23 @@ def _decode(
         flops=rows * heads[0] * end * _PAIR_FLOPS,
         peers={"PyTorch": functools.partial(pytorch, end)},
         target_bandwidth=target_bandwidth,
+    )
+
+
+def _verify(rows: int, width: int, end: int, heads: Heads, stored: DTypeLike = jnp.bfloat16, window: int = 0) -> Case:
+    def arguments() -> tuple[Any, ...]:
+        q, cache, table = draw(rows, width, end, heads, stored, jnp.bfloat16)
+        ends = jnp.broadcast_to(jnp.arange(end - width, end, dtype=jnp.int32) + 1, (rows, width))
+        return q.reshape(rows, width, -1, _DIM), cache, table, ends, ends - (window or end)
+
+    within, seen = f" within {window:,}" * bool(window), window or end
+    return Case(
+        name=f"paged verify: {rows} x {width} tokens at {end:,}{within}, {describe(heads, stored, jnp.bfloat16)}",
+        arguments=arguments,
+        function=paged_verify,
+        variant=variant(stored),
+        bytes=rows * (width * heads[0] * _HEAD_BYTES + seen * heads[1] * position_bytes(stored)),
+        flops=rows * width * heads[0] * seen * _PAIR_FLOPS,
     )
 
 

@@ -10,7 +10,13 @@ import jax.numpy as jnp
 from jax.typing import DTypeLike
 
 from benchmarks.gpu_check.case import Case
-from pallas_kernels.lightning import activate_and_decode, lightning_decode, lightning_prefill
+from pallas_kernels.lightning import (
+    activate_and_decode,
+    lightning_commit,
+    lightning_decode,
+    lightning_prefill,
+    lightning_verify,
+)
 
 _DIM = 128
 _STATE_BYTES = 4 * _DIM * _DIM
@@ -24,6 +30,7 @@ def tiny() -> list[Case]:
         _prefill(2, 40, 1, jnp.float16),
         _activate_and_decode(2, 2),
         _decode(1, 1, jnp.float16),
+        _verify(1, 3, 1),
     ]
 
 
@@ -35,6 +42,7 @@ def released() -> list[Case]:
         _prefill(16, 500, 64),
         _decode(64, 64, target_bandwidth=0.85),
         _decode(1, 64),
+        _verify(64, 4, 64),
     ]
 
 
@@ -46,6 +54,7 @@ def shards() -> list[Case]:
         _activate_and_decode(64, 8),
         _decode(64, 8, jnp.float16),
         _decode(1, 8),
+        _verify(8, 5, 8),
     ]
 
 
@@ -99,6 +108,27 @@ def _activate_and_decode(rows: int, heads: int) -> Case:
     name = f"lightning decode: batch {rows}, {heads} heads, from the projections"
     return dataclasses.replace(
         _decode(rows, heads), name=name, arguments=arguments, function=function, in_place=3, peers={}
+    )
+
+
+def _verify(rows: int, width: int, heads: int) -> Case:
+    """Then all but the last token are committed."""
+
+    def arguments() -> tuple[jax.Array, ...]:
+        *qkv, slopes, pool = _draw(rows * width, rows, heads, jnp.bfloat16)
+        return *(x.reshape(rows, width, heads, _DIM) for x in qkv), slopes, pool, jnp.arange(rows, dtype=jnp.int32)
+
+    def function(q: Any, k: Any, v: Any, slopes: Any, pool: Any, row: Any, kernels: Any) -> Any:
+        out, pool = jax.lax.optimization_barrier((lightning_verify(q, k, v, slopes, pool, row, kernels=kernels), pool))
+        return out, lightning_commit(k, v, slopes, pool, row, row, jnp.full_like(row, width - 1), kernels=kernels)
+
+    return Case(
+        name=f"lightning verify: {rows} x {width} tokens, {heads} heads, and their commit",
+        arguments=arguments,
+        function=function,
+        in_place=4,
+        bytes=rows * heads * (width * _TOKEN_BYTES + 3 * _STATE_BYTES),
+        flops=0,
     )
 
 

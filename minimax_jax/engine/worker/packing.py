@@ -28,8 +28,11 @@ class Rows(NamedTuple):
     starts: Column
     lengths: Column
     context: Column
+    """If the row's token is `LATEST`, the host knows only the least that this can be."""
+    room: Column
+    """The number of positions that the row may write."""
     pages: Column
-    """The page that takes each row's first token. It is the only entry of the page table that a step can add."""
+    """The page of the last of them. It is the only entry of the page table that a step can add."""
     slots: Column
     sources: Column
     targets: Column
@@ -56,6 +59,15 @@ class Rows(NamedTuple):
         codes = _STEP.format + _SETTINGS.format
         return cls(*(lax.bitcast_convert_type(packed[:, at], _DTYPES[code]) for at, code in enumerate(codes)))
 
+    def pack(self) -> Packed:
+        return jnp.stack([lax.bitcast_convert_type(column, jnp.int32) for column in self], axis=1)
+
+    def by_token(self, count: int) -> Self:
+        """A row for each of `count` rows of logits. In verifying, each is as if its token were the last to be fed."""
+        if (width := count // len(self.starts)) == 1:
+            return self
+        return self._make(column.repeat(width) for column in self)._replace(lengths=jnp.arange(count) % width + 1)
+
     @property
     def options(self) -> Options:
         return Options(self.temperature, self.top_p, self.top_k, self.min_p)
@@ -66,7 +78,7 @@ class Rows(NamedTuple):
 
 
 _DTYPES = {"i": jnp.int32, "I": jnp.uint32, "f": jnp.float32}
-_STEP, _SETTINGS = struct.Struct("i" * 9), struct.Struct("iIIiiffffff")
+_STEP, _SETTINGS = struct.Struct("i" * 10), struct.Struct("iIIiiffffff")
 COLUMNS = len(Rows._fields)
 
 
@@ -88,13 +100,14 @@ def pack(
     """`by_slot` has each sequence's `settings`. Padding rows are empty and greedy."""
     tokens: list[int] = []
     rows = []
-    for sequence, start, end, emits, source, target in chunks:
-        page, scored = sequence.pages[start // PAGE_SIZE], bool(sequence.unscored(end))
-        rows.append(_STEP.pack(len(tokens), end - start, start, page, sequence.slot, source, target, scored, emits))
-        rows.append(by_slot[sequence.slot])
-        tokens += sequence.tokens[start:end] or [LATEST]
+    blank = [0] * (bucket.width - 1)  # The drafts are on the devices.
+    for sequence, start, end, emits, source, target, drafts in chunks:
+        room, scored = min(len(sequence.pages) * PAGE_SIZE, sequence.max_length), bool(sequence.unscored(end))
+        places = len(tokens), end - start + drafts, start, room, sequence.pages[(room - 1) // PAGE_SIZE]
+        rows += _STEP.pack(*places, sequence.slot, source, target, scored, emits), by_slot[sequence.slot]
+        tokens += (sequence.tokens[start:end] or [LATEST]) + blank
     for row in range(len(chunks), bucket.rows):
-        rows += _STEP.pack(row if bucket.decode else len(tokens), *[0] * 8), _PADDING
+        rows += _STEP.pack(row * bucket.width if bucket.decode else len(tokens), *[0] * 9), _PADDING
     tokens += [0] * (bucket.tokens - len(tokens))
     return np.array(tokens, np.int32), np.frombuffer(b"".join(rows), np.int32).reshape(bucket.rows, COLUMNS)
 

@@ -14,8 +14,10 @@ import numpy as np
 
 from minimax_jax.engine import sampler
 from minimax_jax.engine.sizing import Capacity, describe_state
+from minimax_jax.engine.speculation.programs import DraftPrograms
+from minimax_jax.engine.speculation.proposer import Proposer
 from minimax_jax.engine.worker import steps
-from minimax_jax.engine.worker.buckets import Bucket, make_buckets
+from minimax_jax.engine.worker.buckets import Bucket, draft_lengths, make_buckets
 from minimax_jax.engine.worker.packing import COLUMNS, pack
 from minimax_jax.model.cache import pages_for
 from minimax_jax.model.fusing import fused
@@ -34,18 +36,22 @@ logger = logging.getLogger(__name__)
 class Programs:
     """Those that run the model take its weights as a flat list of arguments."""
 
-    def __init__(self, model: MiniMax, capacity: Capacity) -> None:
+    def __init__(self, model: MiniMax, capacity: Capacity, proposer: Proposer | None = None) -> None:
         self.config, self.vocabulary, model = model.config, model.vocabulary, fused(model)
-        self.buckets = make_buckets(capacity.max_num_seqs, capacity.max_num_batched_tokens, model.mesh)
+        self.draft_lengths = draft_lengths(longest := proposer.length if proposer else 0)
+        self.buckets = make_buckets(capacity.max_num_seqs, capacity.max_num_batched_tokens, model.mesh, longest)
         # Loading finds the vocabulary, and without it a model that is only described has the same programs.
         model.vocabulary = Vocabulary(self.vocabulary.size, self.vocabulary.size)
         # Flattening a deep module takes milliseconds, so it is done once and not at every step.
         self.weights, structure = jax.tree.flatten(model)
         sizes = {"pages": capacity.pages, "slots": capacity.max_num_seqs, "snapshots": capacity.snapshots}
-        self.state = describe_state(model, capacity.kv_dtype, **sizes, table_width=pages_for(capacity.max_model_len))
+        width = pages_for(capacity.max_model_len)
+        self.state = describe_state(model, capacity.kv_dtype, **sizes, table_width=width, proposer=proposer)
+        self.drafting = proposer and DraftPrograms(model, proposer, self.state)
         # Naming the shardings of the results keeps the next call's arguments spelled the same.
-        caches, self._everywhere = jax.tree.map(lambda x: x.sharding, self.state.caches), sharding(model.mesh)
-        self.forward, self.score, self.fork = _model_programs(structure, caches, self._everywhere)
+        placed = jax.tree.map(lambda x: x.sharding, (self.state.caches, self.state.drafting))
+        self._everywhere, aux_layers = sharding(model.mesh), proposer.aux_layers if proposer else ()
+        self.forward, self.score, self.fork = _model_programs(structure, *placed, self._everywhere, aux_layers)
         self.sample, self.replace_row, self.penalize, self.restrict, self.truncate, self.rate = _small_programs(
             self._everywhere
         )
@@ -58,30 +64,49 @@ class Programs:
         inputs = state.caches, state.page_table, state.latest, *pack([], bucket, {})
         return self.forward.lower(self.weights, *inputs, decode=bucket.decode)
 
-    def lower_sampler(self, rows: int) -> list[jax.stages.Lowered]:
+    def lower_sampler(self, rows: int, width: int = 1) -> list[jax.stages.Lowered]:
         """Every stage, in the order in which a step launches them."""
-
-        def on_device(dtype: Any, *shape: int) -> jax.ShapeDtypeStruct:
-            return jax.ShapeDtypeStruct((rows, *shape), dtype, sharding=self._everywhere)
-
-        history, vocabulary = self.state.history, self.vocabulary
-        usable = jax.ShapeDtypeStruct((vocabulary.size,), jnp.bool_, sharding=self._everywhere)
-        logits, packed = on_device(jnp.float32, vocabulary.size), on_device(jnp.int32, COLUMNS)
+        history, vocab, on_device = self.state.history, self.vocabulary.size, self._on_device
+        usable, logits = on_device(jnp.bool_, vocab), on_device(jnp.float32, rows * width, vocab)
+        packed, drafts = (
+            on_device(jnp.int32, rows, COLUMNS),
+            on_device(jnp.int32, rows, width - 1) if width > 1 else None,
+        )
         return [
-            self.penalize.lower(logits, packed, history),
-            self.restrict.lower(logits, np.zeros((rows, -(-vocabulary.size // 32)), np.uint32)),
+            self.penalize.lower(logits, packed, history, drafts),
+            self.restrict.lower(logits, np.zeros((rows * width, -(-vocab // 32)), np.uint32)),
             self.truncate.lower(logits, packed, usable),
-            self.sample.lower(history, self.state.latest, logits, packed, usable),
-            self.rate.lower(logits, on_device(jnp.int32)),
+            self.sample.lower(history, self.state.latest, logits, packed, usable, drafts),
+            self.rate.lower(logits, on_device(jnp.int32, rows * width)),
         ]
+
+    def lower_speculation(self, forward: jax.stages.Lowered, counts: list[int]) -> list[jax.stages.Lowered]:
+        """What follows the sampler in that step, with a program for each of these lengths of draft."""
+        if self.drafting is None:
+            return []
+        _, _, forwarded, uncommitted = forward.out_info
+        rows, fed = jax.tree.map(lambda x: self._on_device(x.dtype, *x.shape), (forwarded.rows, forwarded.fed))
+        by_head = sharding(self._everywhere.mesh, (None, None, "heads"))
+        uncommitted = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=by_head), uncommitted)
+        state, programs = self.state, self.drafting
+        inputs = programs.weights, state.drafting, state.page_table, state.latest, rows
+        lowered = [programs.commit.lower(state.caches, uncommitted, rows, state.latest)] if uncommitted else []
+        return [*lowered, programs.update.lower(*inputs, fed), *(programs.propose.lower(*inputs, n) for n in counts)]
+
+    def _on_device(self, dtype: Any, *shape: int) -> jax.ShapeDtypeStruct:
+        return jax.ShapeDtypeStruct(shape, dtype, sharding=self._everywhere)
 
     def lower_all(self) -> Iterator[jax.stages.Lowered]:
         """All but those that only copy, the slowest to compile first."""
-        yield from map(self.lower_forward, reversed(self.buckets))
+        drafted = set[int]()
+        for bucket in reversed(self.buckets):
+            yield (forward := self.lower_forward(bucket))
+            yield from self.lower_speculation(forward, [] if bucket.rows in drafted else self.draft_lengths)
+            drafted.add(bucket.rows)
         hidden = np.zeros((SCORED_ROWS, self.config.hidden_size), np.float32)
         yield self.score.lower(self.weights, hidden, np.zeros(SCORED_ROWS, np.int32))
-        for rows in sorted({bucket.rows for bucket in self.buckets}):
-            yield from self.lower_sampler(rows)
+        for rows, width in sorted({(bucket.rows, bucket.width) for bucket in self.buckets}):
+            yield from self.lower_sampler(rows, width)
 
     @contextlib.contextmanager
     def compiling(self) -> Iterator[None]:
@@ -105,22 +130,24 @@ class Programs:
 
 
 @functools.lru_cache(maxsize=16)
-def _model_programs(structure: Any, caches: Any, everywhere: jax.NamedSharding) -> tuple[Any, ...]:
-    def with_weights(function: Callable[..., Any]) -> Callable[..., Any]:
+def _model_programs(
+    structure: Any, caches: Any, drafting: Any, everywhere: jax.NamedSharding, aux_layers: tuple[int, ...]
+) -> tuple[Any, ...]:
+    def with_weights(function: Callable[..., Any], **fixed: Any) -> Callable[..., Any]:
         def program(weights: list[jax.Array], *args: Any, **options: Any) -> Any:
-            return function(jax.tree.unflatten(structure, weights), *args, **options)
+            return function(jax.tree.unflatten(structure, weights), *args, **options, **fixed)
 
         program.__name__ = function.__name__
         return program
 
     forward = jax.jit(
-        with_weights(steps.forward_step),
+        with_weights(steps.forward_step, aux_layers=aux_layers),
         static_argnames="decode",
         donate_argnums=(1, 2),
-        out_shardings=(caches, everywhere, everywhere),
+        out_shardings=(caches, everywhere, everywhere, sharding(everywhere.mesh, (None, None, "heads"))),
         compiler_options=compiler_options(everywhere.mesh),
     )
-    fork = jax.jit(steps.fork, donate_argnums=0, out_shardings=caches)
+    fork = jax.jit(steps.fork, donate_argnums=(0, 1), out_shardings=(caches, drafting))
     return forward, jax.jit(with_weights(steps.score), out_shardings=everywhere), fork
 
 

@@ -16,6 +16,7 @@ from minimax_jax.distributed import Hosts
 from minimax_jax.engine.sampler import Logits
 from minimax_jax.engine.sequence import Chunk, Fork, Sequence
 from minimax_jax.engine.sizing import Capacity
+from minimax_jax.engine.speculation.proposer import Drafts, Proposer
 from minimax_jax.engine.worker import steps
 from minimax_jax.engine.worker.buckets import Bucket, smallest_bucket
 from minimax_jax.engine.worker.packing import has_penalty, pack, settings
@@ -29,41 +30,50 @@ _PENALIZE, _TRUNCATE, _RATE = 1, 2, 4
 
 
 class Outputs(NamedTuple):
-    tokens: Int[Array, " rows"]
+    tokens: Int[Array, " rows*width"]
     scores: steps.Scores | None
     hidden: Hidden
     logits: Logits
+    drafts: Drafts | None = None
+    """For the next step."""
 
 
 class Runner:
-    def __init__(self, model: MiniMax, capacity: Capacity, hosts: Hosts) -> None:
-        self.hosts, self.programs = hosts, Programs(model, capacity)
+    def __init__(self, model: MiniMax, capacity: Capacity, hosts: Hosts, proposer: Proposer | None = None) -> None:
+        self.hosts, self.programs = hosts, Programs(model, capacity, proposer)
         self.buckets = self.programs.buckets
         self.state: steps.State = self._new_state()
         self._usable = self.programs.usable()
         self._forwarded: Any = None
+        self._uncommitted: Any = None
         self._settings: dict[int, bytes] = {}
         self._stages: dict[int, int] = {}
         """By slot, as the settings are: the optional stages of sampling that its sequence needs."""
 
+    @property
+    def width(self) -> int:
+        """The tokens that the last step samples for each row."""
+        return len(self._forwarded.logits) // len(self._forwarded.rows)
+
     def forward(self, chunks: list[Chunk], *, decode: bool) -> None:
         """Feed the chunks, packed end to end, in the smallest bucket that holds them. `sample` must follow."""
-        tokens = 0
-        for sequence, start, end, *_ in chunks:
-            tokens += end - start
+        tokens, width = 0, 1
+        for sequence, start, end, *_, drafts in chunks:
+            tokens, width = tokens + end - start, max(width, 1 + drafts)
             if start == sequence.reused:
                 self._admit(sequence)
-        self._forward(chunks, smallest_bucket(self.buckets, tokens, len(chunks), decode=decode))
+        self._forward(chunks, smallest_bucket(self.buckets, tokens, len(chunks), decode=decode, width=width))
 
-    def sample(self, chunks: list[Chunk], slots: list[int]) -> Outputs:
+    def sample(self, chunks: list[Chunk], slots: list[int], draft_length: int = 0) -> Outputs:
         """Choose the tokens that follow. `slots` are those that the sequences had when their chunks were fed."""
-        stages, allowed = 0, list[np.ndarray]()
+        stages, allowed, width = 0, list[np.ndarray](), self.width
         for row, (chunk, slot) in enumerate(zip(chunks, slots, strict=True)):
             stages |= self._stages[slot] * chunk.emits
-            if chunk.emits and (constraint := chunk.sequence.constraint):
+            if chunk.emits and chunk.sequence.constraint:
                 allowed = allowed or [self._all_allowed()]
-                allowed[0][row] = constraint.allowed
-        return self._lead("sample", np.array(stages, np.int32), *allowed)
+                for place, mask in enumerate(chunk.sequence.allowed(chunk.drafts)):
+                    allowed[0][row * width + place] = mask
+        return self._lead("sample", np.array([stages, draft_length], np.int32), *allowed)
 
     def fork(self, fork: Fork) -> None:
         self._lead("fork", np.array(fork, np.int32))
@@ -83,10 +93,13 @@ class Runner:
         with progress_bar("Warming up", len(self.buckets)) as report:
             for done, bucket in enumerate(self.buckets, start=1):
                 self._forward([], bucket)
-                self._lead("sample", np.array(_PENALIZE | _TRUNCATE | _RATE, np.int32), self._all_allowed())
+                for length in self.programs.draft_lengths or [0]:
+                    self._lead(
+                        "sample", np.array([_PENALIZE | _TRUNCATE | _RATE, length], np.int32), self._all_allowed()
+                    )
                 report(done)
         # A write past the last slot is dropped, and a copy of a place to itself changes nothing.
-        self._assign(nowhere := len(self.state.latest), [])
+        self._assign(nowhere := len(self.state.page_table), [])
         self._remember(nowhere, [], [], SamplingParams())
         self.fork(Fork(0, 0, 0, 0))
         hidden = np.zeros((1, self.programs.config.hidden_size), np.float32)
@@ -105,7 +118,8 @@ class Runner:
 
     def _new_state(self) -> steps.State:
         described = self.programs.state
-        return allocate(described._replace(caches=()))._replace(caches=reserve(described.caches))
+        caches, drafting = reserve((described.caches, described.drafting))
+        return allocate(described._replace(caches=(), drafting=None))._replace(caches=caches, drafting=drafting)
 
     def _admit(self, sequence: Sequence) -> None:
         params, slot = sequence.params, sequence.slot
@@ -146,25 +160,44 @@ class Runner:
         return self.hosts.lead(self._execute, program, arrays)
 
     def _execute(self, program: str, *arrays: Any) -> Any:
-        programs, (caches, page_table, history, latest), result = self.programs, self.state, None
+        programs, (caches, page_table, history, latest, drafting) = self.programs, self.state
         match program:
             case "decode" | "mixed":
                 inputs = programs.weights, caches, page_table, latest, *arrays
-                caches, page_table, self._forwarded = programs.forward(*inputs, decode=program == "decode")
+                caches, page_table, self._forwarded, self._uncommitted = programs.forward(
+                    *inputs, decode=program == "decode"
+                )
             case "sample":
-                (raw, hidden, rows), (stages, *allowed) = self._forwarded, arrays
-                logits = programs.penalize(raw, rows, history) if stages & _PENALIZE else raw
-                logits = programs.restrict(logits, *allowed) if allowed else logits
-                logits = programs.truncate(logits, rows, self._usable) if stages & _TRUNCATE else logits
-                history, latest, tokens = programs.sample(history, latest, logits, rows, self._usable)
-                result = Outputs(tokens, programs.rate(raw, tokens) if stages & _RATE else None, hidden, raw)
+                (stages, draft_length), *allowed = arrays
+                return self._sample(stages, *allowed)._replace(drafts=self._speculate(int(draft_length)))
             case "score":
-                result = programs.score(programs.weights, *arrays)
+                return programs.score(programs.weights, *arrays)
             case "fork":
-                caches = programs.fork(caches, *arrays)
+                caches, drafting = programs.fork(caches, drafting, *arrays)
             case "assign":
                 page_table = programs.replace_row(page_table, *arrays)
             case "remember":
                 history = programs.replace_row(history, arrays[0], steps.History(*arrays[1:]))
-        self.state = steps.State(caches, page_table, history, latest)
-        return result
+        self.state = steps.State(caches, page_table, history, latest, drafting)
+
+    def _sample(self, stages: int, *allowed: np.ndarray) -> Outputs:
+        programs, state, (raw, hidden, rows, drafts, _) = self.programs, self.state, self._forwarded
+        logits = programs.penalize(raw, rows, state.history, drafts) if stages & _PENALIZE else raw
+        logits = programs.restrict(logits, *allowed) if allowed else logits
+        logits = programs.truncate(logits, rows, self._usable) if stages & _TRUNCATE else logits
+        history, latest, tokens = programs.sample(state.history, state.latest, logits, rows, self._usable, drafts)
+        self.state = state._replace(history=history, latest=latest)
+        return Outputs(tokens, programs.rate(raw, tokens) if stages & _RATE else None, hidden, raw)
+
+    def _speculate(self, length: int) -> Drafts | None:
+        """Bring the lightning states and the proposer up to the accepted tokens, and draft the next."""
+        if (programs := self.programs.drafting) is None:
+            return None
+        (caches, page_table, history, latest, drafting), rows, drafts = self.state, self._forwarded.rows, None
+        if self._uncommitted:
+            caches = programs.commit(caches, self._uncommitted, rows, latest)
+        drafting = programs.update(programs.weights, drafting, page_table, latest, rows, self._forwarded.fed)
+        if length:
+            drafting, latest, drafts = programs.propose(programs.weights, drafting, page_table, latest, rows, length)
+        self.state = steps.State(caches, page_table, history, latest, drafting)
+        return drafts

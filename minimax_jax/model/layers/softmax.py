@@ -10,7 +10,7 @@ from minimax_jax.model.layers.linear import Linear, Projections
 from minimax_jax.model.layers.norm import RMSNorm, head_squares
 from minimax_jax.model.sharding import sum_over_devices, ways
 from minimax_jax.model.weights import Blueprint
-from pallas_kernels.attention import PAGE_SIZE, KVPages, empty_pages, paged_decode, paged_prefill
+from pallas_kernels.attention import PAGE_SIZE, KVPages, empty_pages, paged_decode, paged_prefill, paged_verify
 from pallas_kernels.attention.packing import locate_tokens
 from pallas_kernels.attention.xla import causal_attention
 from pallas_kernels.rope import HeadLayout, Norms, rotate_and_cache, rotate_heads
@@ -20,13 +20,15 @@ Heads = Float[Array, "tokens heads dim"]
 
 
 class SoftmaxAttention(Projections):
+    kv_axis = "kv_heads"
+
     def __init__(self, blueprint: Blueprint) -> None:
         self.config = config = blueprint.config
         self.dtype = blueprint.dtype
         self.kernels = blueprint.kernels
         self.q_proj = Linear(blueprint / "q_proj", ("heads", None))
-        self.k_proj = Linear(blueprint / "k_proj", ("kv_heads", None))
-        self.v_proj = Linear(blueprint / "v_proj", ("kv_heads", None))
+        self.k_proj = Linear(blueprint / "k_proj", (self.kv_axis, None))
+        self.v_proj = Linear(blueprint / "v_proj", (self.kv_axis, None))
         self.o_proj = Linear(blueprint / "o_proj", (None, "heads"))
         spans_heads, normed = config.qk_norm == "projection", config.qk_norm != "none"
         self.q_norm = RMSNorm(blueprint / "q_norm", "heads" if spans_heads else None) if normed else None
@@ -34,7 +36,7 @@ class SoftmaxAttention(Projections):
         self.projections: tuple[str, ...] = ("q_proj", "k_proj", "v_proj")
         self.layout = HeadLayout(
             heads=config.num_heads // blueprint.mesh.size,
-            kv_heads=config.num_kv_heads // ways(blueprint.mesh, "kv_heads"),
+            kv_heads=config.num_kv_heads // ways(blueprint.mesh, self.kv_axis),
             dim=config.head_dim,
             index_dim=0,
             rotary_dim=config.rotary_dim,
@@ -71,6 +73,10 @@ class SoftmaxAttention(Projections):
 
     def _attend(self, batch: Batch, cache: KVPages, *queries: Heads) -> Heads:
         (q,) = queries
+        if batch.verifies:
+            ends = batch.by_row(batch.positions + 1)
+            out = paged_verify(batch.by_row(q), cache, batch.page_table, ends, kernels=self.kernels, narrow=True)
+            return out.reshape(q.shape)
         if batch.decode:
             return paged_decode(q, cache, batch.page_table, batch.positions + 1, kernels=self.kernels, narrow=True)
         return paged_prefill(q, cache, batch.page_table, *batch.spans, kernels=self.kernels).astype(q.dtype)
@@ -103,7 +109,15 @@ class SparseAttention(SoftmaxAttention):
         (q, index_q), table, size = queries, batch.page_table, self.sparse.block_size
         blocks = self._select(index_q, cache, table, batch)
         return sparse_attention(
-            q, cache, blocks, table, *batch.spans, block_size=size, kernels=self.kernels, narrow=True
+            q,
+            cache,
+            blocks,
+            table,
+            *batch.spans,
+            block_size=size,
+            kernels=self.kernels,
+            narrow=True,
+            uniform=batch.verifies,
         )
 
     def _select(

@@ -1,7 +1,7 @@
 """One token's query group attending to a list of pages. One warpgroup runs it, and loads for itself.
 
 A group is too small for wgmma's 64 rows, so everything is transposed: a page's keys are the rows, and the queries,
-padded to 8 or 16, are the columns.
+padded to a multiple of 8, are the columns. In verifying they are the groups of several tokens.
 
 Shared memory: the queries, `stages` pages of keys and of values, and one page's weights. With an FP8 cache also their
 scales, and one page of dequantized values; the keys are dequantized in registers.
@@ -22,12 +22,13 @@ from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jax.typing import DTypeLike
-from jaxtyping import Array, Float, Float32
+from jaxtyping import Array, Float, Float32, Shaped
 
 from pallas_kernels.attention.hopper.page import HALVES, PAGE, TO_EXPONENT, Scalar, clear_tail, dequantize, fetch
+from pallas_kernels.attention.packing import Bounds
 from pallas_kernels.attention.pages import PAGE_SIZE, KVPages, Queries
 from pallas_kernels.attention.softmax import MASKED
-from pallas_kernels.attention.tiles import HEAD_DIM
+from pallas_kernels.attention.tiles import HEAD_DIM, MAX_GROUP
 from pallas_kernels.common.mosaic import WGMMA, Ref, iota, product, product_from_registers, zeros
 
 Locate = Callable[[Scalar], tuple[Scalar, Scalar]]
@@ -67,14 +68,23 @@ def in_groups(q: Queries, kv_heads: int) -> Float[Array, "tokens kv_heads group 
 
 
 def attend_pages(
-    q: Float[Ref, "group dim"], cache: KVPages, head: Scalar, count: Scalar, locate: Locate, scratch: Scratch
+    q: Float[Ref, "group dim"],
+    cache: KVPages,
+    head: Scalar,
+    count: Scalar,
+    locate: Locate,
+    scratch: Scratch,
+    bounds: Callable[[Scalar], Bounds] | None = None,
 ) -> tuple[Float32[Array, "dim group"], Float32[Array, " group"]]:
     """Attend to `locate(0)` up to `locate(count - 1)`. `q` and the cache are references to global memory.
 
     Gives the transposed output, zeros if nothing is visible, and the base-2 logarithm of the softmax's denominator.
-    `locate` is called only within the list, and a page outside the cache counts as the nearest one inside.
+    `locate` is called only within the list, and a page outside the cache counts as the nearest one inside. `bounds`
+    gives the part of a place's page that each query sees. It is asked anew for each page, which saves registers.
     """
     group, stages, scaled = q.shape[0], scratch.keys.shape[0], cache.key_scales is not None
+    # Where there are registers for it, the sums stay apart by key, since adding across warps costs two barriers.
+    by_key = group <= MAX_GROUP
     keys = cache.keys, cache.key_scales, scratch.keys, scratch.key_scales, scratch.keys_loaded
     values = cache.values, cache.value_scales, scratch.values, scratch.value_scales, scratch.values_loaded
 
@@ -96,22 +106,27 @@ def attend_pages(
 
         scores = _scores(scratch, stage)
         refill(lambda: load(next_page, stage, *keys))
-        scores = jnp.where(iota(scores.shape, 0) < live, scores, -jnp.inf)
+        if bounds is None:
+            scores = jnp.where(iota(scores.shape, 0) < live, scores, -jnp.inf)
+        else:
+            keys_at, (begins, ends) = iota(scores.shape, 0), bounds(place)
+            scores = jnp.where((keys_at >= _down(begins)) & (keys_at < _down(ends)), scores, -jnp.inf)
         new_peak = jnp.maximum(peak, scores.max(0))
-        weights, shrink = jnp.exp2(scores - _down(new_peak)), _down(jnp.exp2(peak - new_peak))
+        weights, shrink = jnp.exp2(scores - _down(new_peak)), jnp.exp2(peak - new_peak)
+        sums = _down(shrink) * sums + weights if by_key else shrink * sums + weights.sum(0)
 
         new = _weighted_values(scratch, stage, weights, live)
         refill(lambda: load(next_page, stage, *values))
-        # The sums stay apart by key until the end, since adding across warps costs two barriers.
-        return shrink * out + new, new_peak, shrink * sums + weights
+        return _down(shrink) * out + new, new_peak, sums
 
     plgpu.copy_gmem_to_smem(q, scratch.q, scratch.q_loaded)
     for stage in range(stages):
         pl.when(stage < count)(functools.partial(load_first, stage))
     plgpu.barrier_wait(scratch.q_loaded)
-    lowest = plgpu.layout_cast(jnp.full((group,), MASKED, jnp.float32), WGMMA.reduce(0))
-    out, peak, sums = lax.fori_loop(0, count, step, (zeros((HEAD_DIM, group)), lowest, zeros((PAGE_SIZE, group))))
-    total = jnp.maximum(sums.sum(0), 0.5)  # The best visible key alone adds one.
+    lowest, zero = (plgpu.layout_cast(jnp.full((group,), x, jnp.float32), WGMMA.reduce(0)) for x in (MASKED, 0))
+    nothing = zeros((PAGE_SIZE, group)) if by_key else zero
+    out, peak, sums = lax.fori_loop(0, count, step, (zeros((HEAD_DIM, group)), lowest, nothing))
+    total = jnp.maximum(sums.sum(0) if by_key else sums, 0.5)  # The best visible key alone adds one.
     return out * _down(1 / total), peak + jnp.log2(total)
 
 
@@ -148,6 +163,6 @@ def _weighted_values(
     return product(values.transpose((1, 0)), scratch.weights.transpose((1, 0)))
 
 
-def _down(each_query: Float32[Array, " group"]) -> Float32[Array, "128 group"]:
+def _down(each_query: Shaped[Array, " group"]) -> Shaped[Array, "128 group"]:
     """Repeat for each of a page's keys, or each of a head's dimensions: there are as many of both."""
     return lax.broadcast_in_dim(each_query, (PAGE_SIZE, len(each_query)), (1,))

@@ -100,7 +100,7 @@ def _body(
 
     pl.when(reads)(lambda: plgpu.copy_gmem_to_smem(pool.at[source, head, :, columns], smem, arrived))
     queries, keys, values = along(0, 0, whole), along(0, 1, whole), along(1, 2, columns)
-    shrink = _expm1(-slopes[head if first_head is None else first_head[0] + head])
+    shrink = expm1(-slopes[head if first_head is None else first_head[0] + head])
     state = lax.cond(reads, incoming, lambda: zeros(smem.shape))
     state = state + shrink * state + keys * values
 
@@ -115,7 +115,7 @@ def _body(
     plgpu.wait_smem_to_gmem(0, wait_read_only=True)
 
 
-def _expm1(x: Float32[Array, ""]) -> Float32[Array, ""]:
+def expm1(x: Float32[Array, ""]) -> Float32[Array, ""]:
     """Keeps the digits that a decay near 1 would lose, as in the XLA version. Mosaic has tanh, but no expm1."""
     half = jnp.tanh(0.5 * x)
     return 2 * half / (1 - half)

@@ -1,0 +1,44 @@
+"""A rough model of a decode step's time, in the bytes that a device could read meanwhile.
+
+It is worked out and never timed, so that the same requests take the same steps, and are rounded alike, in every run.
+"""
+
+from typing import NamedTuple
+
+from minimax_jax.engine.speculation.programs import shared_with
+from minimax_jax.engine.speculation.proposer import Proposer
+from minimax_jax.engine.worker.buckets import Bucket
+from minimax_jax.model.cache import bytes_per_device
+from minimax_jax.model.stack import MiniMax
+from minimax_jax.model.traffic import weights_read
+from minimax_jax.model.weights import named_weights
+from pallas_kernels.dispatch import is_host
+
+
+class _Device(NamedTuple):
+    layer: float
+    """What a layer's launches and collectives cost, however little they do."""
+    tokens: float
+    """The number of tokens whose arithmetic takes as long as reading the weights that they use."""
+
+
+# The GPU's are an H100's: 20 launches of 4 microseconds at 3 TB/s, and about half of its peak arithmetic.
+_CPU, _GPU = _Device(layer=2e6, tokens=12), _Device(layer=2.4e8, tokens=100)
+
+
+class StepCost:
+    def __init__(self, model: MiniMax, proposer: Proposer) -> None:
+        self._on_cpu = is_host(model.mesh)
+        self._device, self._proposer, self._layers = _CPU if self._on_cpu else _GPU, proposer, len(model.layers)
+        self._read = weights_read(model)
+        own = {name: bytes_per_device(each) for name, each in named_weights(proposer).items() if "embed" not in name}
+        head = 0 if not own or "lm_head.weight" in own else bytes_per_device(shared_with(model).lm_head)
+        self._draft = sum(own.values()) + head, 1 + len(getattr(proposer, "layers", ()))
+
+    def __call__(self, bucket: Bucket, rows: int) -> float:
+        """Of a step that drafts as many tokens as it verifies. A CPU pays for the rows that are padding too."""
+        (layer, tokens), (weights, layers) = self._device, self._draft
+        paid = bucket.tokens if self._on_cpu else rows * bucket.width
+        target = self._layers * layer + self._read(rows * bucket.width) + self._read(1) * paid / tokens
+        drafting = self._proposer.passes(bucket.width - 1) * (layers * layer + weights)
+        return target + drafting + weights * (paid - paid // bucket.width) / tokens

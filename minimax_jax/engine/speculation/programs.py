@@ -1,0 +1,55 @@
+"""The jitted programs that speculation adds to a step."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import jax
+
+from minimax_jax.engine.speculation import steps
+from minimax_jax.engine.speculation.proposer import Proposer, Target
+from minimax_jax.engine.worker.steps import State
+from minimax_jax.model.sharding import sharding
+from minimax_jax.model.stack import MiniMax
+from pallas_kernels.common.compat import compiler_options
+
+
+def shared_with(model: MiniMax) -> Target:
+    return Target(model.embed_tokens, model.embed_tokens if model.lm_head is None else model.lm_head)
+
+
+class DraftPrograms:
+    """`update` and `propose` take `weights` first. `commit` takes none."""
+
+    def __init__(self, model: MiniMax, proposer: Proposer, state: State) -> None:
+        self.weights, self.structure = jax.tree.flatten((proposer, shared_with(model)))
+        caches, drafting = jax.tree.map(lambda array: array.sharding, (state.caches, state.drafting))
+        self.update, self.propose = _proposer_programs(self.structure, drafting, sharding(model.mesh))
+        self.commit = _commit_program(model.config, model.mesh, model.kernels, caches)
+
+
+@functools.lru_cache(maxsize=16)
+def _proposer_programs(structure: Any, cache: Any, everywhere: jax.NamedSharding) -> tuple[Any, ...]:
+    mesh, specs = everywhere.mesh, jax.tree.map(lambda placed: placed.spec, cache)
+
+    def jit(function: Callable[..., Any], **options: Any) -> Any:
+        def program(weights: list[jax.Array], *args: Any) -> Any:
+            return function(mesh, specs, jax.tree.unflatten(structure, weights), *args)
+
+        program.__name__ = function.__name__
+        return jax.jit(program, compiler_options=compiler_options(mesh), **options)
+
+    return (
+        jit(steps.update, donate_argnums=1, out_shardings=cache),
+        jit(steps.propose, donate_argnums=(1, 3), static_argnums=5, out_shardings=(cache, everywhere, everywhere)),
+    )
+
+
+@functools.lru_cache(maxsize=16)
+def _commit_program(config: Any, mesh: Any, kernels: Any, caches: Any) -> Any:
+    return jax.jit(
+        functools.partial(steps.commit, config, mesh, kernels),
+        donate_argnums=0,
+        out_shardings=caches,
+        compiler_options=compiler_options(mesh),
+    )
