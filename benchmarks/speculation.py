@@ -14,7 +14,6 @@ from typing import Any
 from minimax_jax import LLM, SamplingParams
 from minimax_jax.demo import write_model
 
-TOKENS = 200
 TEXT = (
     "The lighthouse at the end of the harbour wall was built in 1874, after three ships were lost in a single winter. "
     "Its first keeper was a retired sailor who climbed the ninety steps every evening with a can of oil. He kept a "
@@ -33,9 +32,9 @@ def workloads(tokenizer: Any) -> dict[str, tuple[list[Any], SamplingParams]]:
     rewrite = f"Original text:\n{TEXT}\n\nThe same text again:\nThe lighthouse at the end"
     asks = [f"{verb} {topic}.\n\n" for verb in ("An essay about", "A short story about") for topic in TOPICS]
     barred = {tokenizer.encode(word)[0]: -100.0 for word in BARRED}
-    free = SamplingParams(temperature=0.8, seed=0, max_tokens=TOKENS, ignore_eos=True)
+    free = SamplingParams(temperature=0.8, seed=0, max_tokens=128, ignore_eos=True)
     return {
-        "rewriting": ([rewrite], SamplingParams(temperature=0, max_tokens=TOKENS, stop="\n", logit_bias=barred)),
+        "rewriting": ([rewrite], SamplingParams(temperature=0, max_tokens=200, stop="\n", logit_bias=barred)),
         "free text": (asks[:1], free),
         "free text, batch 16": (asks, free),
     }
@@ -53,12 +52,15 @@ def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.speculation", description=__doc__)
     parser.add_argument("--model", type=Path, help="a checkpoint, in place of the demo's")
     parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--only", default="", help="a part of a workload's name")
     arguments = parser.parse_args()
     with tempfile.TemporaryDirectory() as scratch:
         model = arguments.model or write_model(Path(scratch, "model"), offline=False, revision=None)
         options: Any = {"max_num_seqs": 16, "max_model_len": 1024}
         plain, drafting = LLM(model, **options), LLM(model, speculative_config={"method": "ngram"}, **options)
     for name, work in workloads(plain.get_tokenizer()).items():
+        if arguments.only not in name:
+            continue
         texts, before = [decode(llm, *work)[1] for llm in (plain, drafting)], drafting.spec_decoding_stats
         rounds = [[decode(llm, *work)[0] for llm in (plain, drafting)] for _ in range(arguments.rounds)]
         ratios, after = [ours / theirs for theirs, ours in rounds], drafting.spec_decoding_stats

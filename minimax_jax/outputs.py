@@ -1,7 +1,7 @@
 """What the engine returns, in vLLM's shapes."""
 
 import operator
-from dataclasses import astuple, dataclass, field
+from dataclasses import dataclass, field
 from typing import Any, Literal
 
 FinishReason = Literal["stop", "length"]
@@ -80,8 +80,12 @@ class SpecDecodingStats:
             self.num_accepted_tokens_per_pos[place] += 1
 
     def since(self, earlier: "SpecDecodingStats") -> "SpecDecodingStats":
-        (*now, places), (*then, before) = astuple(self), astuple(earlier)
-        return SpecDecodingStats(*map(operator.sub, now, then), list(map(operator.sub, places, before)))
+        return SpecDecodingStats(
+            self.num_drafts - earlier.num_drafts,
+            self.num_draft_tokens - earlier.num_draft_tokens,
+            self.num_accepted_tokens - earlier.num_accepted_tokens,
+            list(map(operator.sub, self.num_accepted_tokens_per_pos, earlier.num_accepted_tokens_per_pos)),
+        )
 
     def __str__(self) -> str:
         return (

@@ -60,7 +60,7 @@ def dense_model(outer: JsonObject, text: JsonObject, target: ModelConfig, width:
     llama = ModelConfig(
         vocab_size=target.vocab_size,
         hidden_size=target.hidden_size,
-        mixers=("softmax",) * depth,
+        mixers=tuple("softmax" for _ in range(depth)),
         norm_eps=text.positive("rms_norm_eps", 1e-6),
         tied_embeddings=False,
         max_positions=None,

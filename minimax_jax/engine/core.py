@@ -22,6 +22,7 @@ from minimax_jax.model.stack import MiniMax
 from minimax_jax.outputs import Logprob, TokenLogprobs
 from minimax_jax.progress import progress_bar
 from minimax_jax.tokenizer import Tokenizer
+from pallas_kernels.dispatch import is_host
 
 
 class _Launched(NamedTuple):
@@ -51,13 +52,15 @@ class Engine:
         self.tokenizer = tokenizer
         self.capacity = capacity
         self.runner = Runner(model, capacity, hosts, proposer)
-        self.policy = proposer and Policy(model, proposer, self.runner.buckets)
+        self.policy = Policy(model, proposer, self.runner.buckets) if proposer else None
         # Two steps' drafts may be accepted before the host knows, and then the proposer looks further.
         lookahead = 2 * proposer.length + proposer.lookahead if proposer else 0
         allocator = Allocator(
             capacity.pages, capacity.max_num_seqs, capacity.snapshots, capacity.prefix_caching, lookahead
         )
         self.scheduler = Scheduler(allocator, capacity.max_num_batched_tokens, self.runner.buckets[-1].tokens)
+        self.launches_past_drafts = not is_host(model.mesh)
+        """A CPU pays for a wide step even if the last has left no draft, so there it is better to look first."""
         self._fetch = hosts.fetch
         self._unread: _Launched | None = None
 
@@ -94,6 +97,8 @@ class Engine:
         """One pass over the weights, for chunks of prompts and every decoding sequence. Returns those that gained."""
         try:
             before, self._unread, gained = self._unread, None, []
+            if before and before.width > 1 and not self.launches_past_drafts:
+                gained, before = self._read(before), None
             forks, decode, prefill = self.scheduler.plan()
             for fork in forks:
                 self.runner.fork(fork)
@@ -104,7 +109,7 @@ class Engine:
                 self.scheduler.launched(chunks)
                 if before and any(chunk.sequence.constraint for chunk in before.chunks):
                     # Only the sampler needs to know what may come next, so that is worked out while the model runs.
-                    gained, before = self._read(before), None
+                    gained, before = gained + self._read(before), None
                 self._unread = _Launched(chunks, self.runner.sample(chunks, slots, draft_length), self.runner.width)
             gained += self._read(before) if before else []
             if self._unread and not decode and prefill[-1].emits:
@@ -134,10 +139,10 @@ class Engine:
                 self._score_prompt(sequence, positions, np.asarray(outputs.hidden)[first : first + len(positions)])
             offset += max(end - start, width)
             if emits and not sequence.finished:
-                accepted = [token for token in tokens[row] if token != REJECTED]
-                if self.policy:
-                    self.policy.observe(chunk, accepted, [] if drafts is None else drafts[row].tolist())
-                self._emit_all(sequence, accepted, scores, row * width)
+                known = len(sequence.tokens)
+                self._emit_all(sequence, [token for token in tokens[row] if token != REJECTED], scores, row * width)
+                if self.policy and not sequence.failure:
+                    self.policy.observe(chunk, sequence.tokens[known:], [] if drafts is None else drafts[row].tolist())
                 gained.append(sequence)
             if sequence.finished:
                 self.scheduler.remove(sequence)

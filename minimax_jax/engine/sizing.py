@@ -118,7 +118,7 @@ def describe_state(
         table(jnp.int32, vocab),
         *(table(each, MOST_BIASED) for each in ("int32", "float32", "int32")),
     )
-    latest = Latest(table(jnp.int32), table(jnp.int32), proposer and table(jnp.int32, proposer.length))
+    latest = Latest(table(jnp.int32), table(jnp.int32), table(jnp.int32, proposer.length) if proposer else None)
     drafting = proposer and proposer.describe_cache(
         pages, _kv_dtype(model, own) if (own := proposer.kv_cache_dtype) else kv_dtype
     )

@@ -82,7 +82,7 @@ class PreparedModel:
     @functools.cached_property
     def proposer(self) -> Proposer | None:
         """It is only described until `load` has run."""
-        return self.speculation and self.speculation.describe(self.describe())
+        return self.speculation.describe(self.describe()) if self.speculation else None
 
     def load(self, *, for_engine: bool = False, compile_ahead: bool = False) -> MiniMax:
         """With `compile_ahead`, the engine's steps are compiled while the weights are downloaded and read."""

@@ -39,7 +39,7 @@ class Speculation:
     @property
     def settings(self) -> object:
         """All but where the draft lies, which may differ from host to host."""
-        return replace(self.config, model=self.draft and "draft"), self.draft and self.draft.config
+        return replace(self.config, model="draft" if self.draft else None), self.draft and self.draft.config
 
     def described(self) -> "Speculation":
         return replace(self, draft=self.draft and self.draft.described())
@@ -74,7 +74,7 @@ def prepare_speculation(
 ) -> Speculation | None:
     """`path` and `revision` are the target's, in which a draft is looked for if `config` names none."""
     if config is None or config.method == "ngram":
-        return config and Speculation(config)
+        return Speculation(config) if config else None
     source = (config.model, config.revision) if config.model else (path, revision)
     speculation = Speculation(config, inspect_draft(config.method, *source, target, needs_weights=needs_weights))
     return speculation if needs_weights else speculation.described()

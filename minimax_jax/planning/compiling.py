@@ -29,7 +29,7 @@ STEPS = ("prefill", "decode")
 
 @dataclass(frozen=True, kw_only=True)
 class CompiledStep:
-    """The largest step of its kind. Bytes are for each device."""
+    """The largest step of its kind, and in decoding the largest with the longest drafts. Bytes are for each device."""
 
     step: str
     tokens: int
@@ -70,7 +70,7 @@ def programs_for(deployment: Deployment) -> Iterator[Programs]:
     dispatch.skip_checks()
     devices = stand_ins(deployment.gpu, size, deployment.memory)
     model = deployment.describe(make_mesh(deployment.config, size, deployment.options.expert_parallel_size, devices))
-    proposer = deployment.speculation and deployment.speculation.describe(model)
+    proposer = deployment.speculation.describe(model) if deployment.speculation else None
     choose_kernels(model, capacity, proposer=proposer)
     with jax.sharding.use_abstract_mesh(model.mesh.abstract_mesh):
         yield Programs(model, capacity, proposer)
@@ -79,7 +79,7 @@ def programs_for(deployment: Deployment) -> Iterator[Programs]:
 def compile_here(deployment: Deployment, step: str) -> CompiledStep:
     started = time.monotonic()
     with programs_for(deployment) as programs:
-        bucket = max(each for each in programs.buckets if each.decode == (step == "decode"))
+        bucket = [each for each in programs.buckets if each.decode == (step == "decode")][-1]
         lowered = programs.lower_forward(bucket), *programs.lower_sampler(bucket.rows, bucket.width)
         later = programs.lower_speculation(lowered[0], programs.draft_lengths[-1:])
     compiled, counts = zip(*map(compile_and_count, (*lowered, *later)), strict=True)

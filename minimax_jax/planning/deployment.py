@@ -55,7 +55,7 @@ class Deployment:
 
     @functools.cached_property
     def proposer(self) -> Proposer | None:
-        return self.speculation and self.speculation.describe(self.model)
+        return self.speculation.describe(self.model) if self.speculation else None
 
     @functools.cached_property
     def capacity(self) -> Capacity | None:

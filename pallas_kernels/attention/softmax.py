@@ -54,7 +54,7 @@ class Running(NamedTuple):
         return Running(out, peak, shrink * self.total + weights.sum(-1, keepdims=True))
 
     def result(self) -> Float32[Array, "*heads group queries dim"]:
-        return self.out / jnp.maximum(self.total, 1)
+        return jnp.where(self.peak == MASKED, 0, self.out / jnp.maximum(self.total, 1))
 
 
 def running_attention(

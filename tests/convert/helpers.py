@@ -76,7 +76,8 @@ def run_python(code: str, *arguments, devices: int = 1, **environment: str) -> s
 def contents(folder: Path) -> dict[str, bytes]:
     """Every file of a converted checkpoint, less the time at which it was written."""
     files = {str(path.relative_to(folder)): path.read_bytes() for path in folder.rglob("*") if path.is_file()}
-    files["minimax-jax.json"] = re.sub(rb'.*"_CHECKPOINT_METADATA".*', b"", files["minimax-jax.json"])
+    if "minimax-jax.json" in files:
+        files["minimax-jax.json"] = re.sub(rb'.*"_CHECKPOINT_METADATA".*', b"", files["minimax-jax.json"])
     return files | {"_CHECKPOINT_METADATA": b""}
 
 

@@ -1,10 +1,16 @@
 """Configs with the sizes of the released models."""
 
+import json
+import tempfile
+
 from convert.config.dialects import parse_config
 from convert.tensors.table import expected_tensors
 from minimax_jax.config.engine import Limits, LoadOptions
+from minimax_jax.config.speculation import SpeculativeConfig
+from minimax_jax.loading.speculation import prepare_speculation
 from minimax_jax.planning.deployment import Deployment
 from tests import tiny
+from tests.tiny_drafts import DRAFTS
 
 _HEADS = {"vocab_size": 200064, "head_dim": 128, "rotary_dim": 64}
 _M3_SCHEDULE = [0] * 3 + [1] * 57
@@ -47,8 +53,26 @@ def m3(weights="m3-mxfp8", schedule=_M3_SCHEDULE):
     )
 
 
-def deploy(raw_config, count, gpu="h100", quantize=None, **limits):
-    config = parse_config(raw_config)
+M2_EAGLE3 = DRAFTS["eagle3"] | {"method": "eagle3", "vocab_size": 200064, "draft_vocab_size": 32000, "head_dim": 128}
+M2_EAGLE3 |= {"hidden_size": 3072, "num_attention_heads": 24, "num_key_value_heads": 8, "intermediate_size": 8192}
+M2_EAGLE3 |= {"eagle_config": {"eagle_aux_hidden_state_layer_ids": [1, 30, 58]}}
+
+
+def dspark(layers=(3, 17, 31, 45, 59), depth=5):
+    sizes = _HEADS | {"hidden_size": 6144, "num_attention_heads": 64, "num_key_value_heads": 4, "sliding_window": 4096}
+    sizes |= {"num_hidden_layers": depth, "dspark_target_layer_ids": list(layers), "dspark_ffn_hidden_size": 12288}
+    sizes |= {"dspark_block_size": 7, "dspark_markov_rank": 256}
+    return DRAFTS["dspark"] | {"method": "dspark", "text_config": DRAFTS["dspark"]["text_config"] | sizes}
+
+
+def deploy(raw_config, count, gpu="h100", quantize=None, draft=None, **limits):
+    """`draft` is a draft's config, with its `method`."""
+    config, speculation = parse_config(raw_config), None
+    with tempfile.NamedTemporaryFile("w", suffix=".json") as file:
+        if draft:
+            print(json.dumps(draft), file=file, flush=True)
+            asked = SpeculativeConfig(method=draft["method"], model=file.name if len(draft) > 1 else None)
+            speculation = prepare_speculation(asked, "", None, config, needs_weights=False)
     return Deployment(
         config=config,
         tensors=expected_tensors(config),
@@ -56,4 +80,5 @@ def deploy(raw_config, count, gpu="h100", quantize=None, **limits):
         quantize=quantize,
         options=LoadOptions(tensor_parallel_size=count),
         limits=Limits(**limits),
+        speculation=speculation,
     )

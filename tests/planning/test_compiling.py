@@ -18,7 +18,7 @@ from minimax_jax.planning.compiling import compile_step
 from minimax_jax.planning.plan import make_plan
 from pallas_kernels import dispatch
 from tests import h100, tiny
-from tests.planning.released import M1, M2, deploy, m3
+from tests.planning.released import M1, M2, M2_EAGLE3, deploy, dspark, m3
 from tests.support import exhaustive
 
 
@@ -114,3 +114,23 @@ def copies_found():
 @pytest.mark.h100
 def test_copies_are_told_from_reads_and_updates():
     assert h100.isolated(copies_found) == ["upcast", "transposed after an update", "not donated"]
+
+
+@pytest.mark.h100
+@pytest.mark.usefixtures("_compiler")
+@pytest.mark.parametrize(
+    ("config", "draft"),
+    [
+        (m3("m3-nvfp4", schedule=[1]), dspark(layers=[0, 0], depth=1)),
+        *exhaustive((M2, M2_EAGLE3), (m3("m3-nvfp4", schedule=[1] * 60), dspark())),
+        *exhaustive((M1 | {"num_hidden_layers": 8, "attn_type_list": M1["attn_type_list"][:8]}, {"method": "ngram"})),
+    ],
+    ids=["M3.1", "M2 at full depth", "M3.1 at full depth", "M1"],
+)
+def test_verifying_and_drafting_never_wait_for_the_host(config, draft, record_property):
+    deployment = deploy(config, 8, draft=draft, max_model_len=131072)
+    record_property("compiled", repr(step := compile_step(deployment, "decode")))
+    assert step.tokens == step.rows * (1 + deployment.proposer.length)
+    assert (step.model.host_waits, step.sampler.host_waits, step.speculation.host_waits) == (0, 0, 0)
+    assert not step.copies
+    assert step.total_bytes <= make_plan(deployment).total_bytes_per_device

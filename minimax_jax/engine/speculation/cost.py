@@ -3,6 +3,7 @@
 It is worked out and never timed, so that the same requests take the same steps, and are rounded alike, in every run.
 """
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 from minimax_jax.engine.speculation.programs import shared_with
@@ -18,12 +19,14 @@ from pallas_kernels.dispatch import is_host
 class _Device(NamedTuple):
     layer: float
     """What a layer's launches and collectives cost, however little they do."""
-    tokens: float
-    """The number of tokens whose arithmetic takes as long as reading the weights that they use."""
+    arithmetic: Callable[[int], float]
+    """From a number of tokens to the time of their products, in reads of the weights that one of them uses."""
 
 
-# The GPU's are an H100's: 20 launches of 4 microseconds at 3 TB/s, and about half of its peak arithmetic.
-_CPU, _GPU = _Device(layer=2e6, tokens=12), _Device(layer=2.4e8, tokens=100)
+# Fitted to the demo model. The first few rows are multiplied one by one, and more share a dot.
+_CPU = _Device(layer=2e6, arithmetic=lambda tokens: min(tokens, 3 + 0.45 * tokens))
+# From an H100's data sheet: 20 launches of 4 microseconds at 3 TB/s, and about half of its peak arithmetic.
+_GPU = _Device(layer=2.4e8, arithmetic=lambda tokens: tokens / 100)
 
 
 class StepCost:
@@ -37,8 +40,10 @@ class StepCost:
 
     def __call__(self, bucket: Bucket, rows: int) -> float:
         """Of a step that drafts as many tokens as it verifies. A CPU pays for the rows that are padding too."""
-        (layer, tokens), (weights, layers) = self._device, self._draft
-        paid = bucket.tokens if self._on_cpu else rows * bucket.width
-        target = self._layers * layer + self._read(rows * bucket.width) + self._read(1) * paid / tokens
-        drafting = self._proposer.passes(bucket.width - 1) * (layers * layer + weights)
-        return target + drafting + weights * (paid - paid // bucket.width) / tokens
+        (layer, arithmetic), (weights, layers) = self._device, self._draft
+        paid, passes = bucket.rows if self._on_cpu else rows, self._proposer.passes(bucket.width - 1)
+        target = (
+            self._layers * layer + self._read(rows * bucket.width) + self._read(1) * arithmetic(paid * bucket.width)
+        )
+        drafted = paid * (bucket.width - 1) // max(passes, 1)
+        return target + passes * (layers * layer + weights * (1 + arithmetic(drafted)))

@@ -37,7 +37,7 @@ def commit(
 
     @jax.jit
     @jax.shard_map(
-        mesh=mesh, in_specs=(UNCOMMITTED_SPECS, REPLICATED), out_specs=UNCOMMITTED_SPECS.pool, check_vma=False
+        mesh=mesh, in_specs=(tuple(UNCOMMITTED_SPECS), REPLICATED), out_specs=UNCOMMITTED_SPECS.pool, check_vma=False
     )
     def one_layer(layer: Any, arguments: tuple[Array, ...]) -> Array:
         (pool, k, v), (slopes, *table) = layer, arguments
@@ -45,7 +45,7 @@ def commit(
 
     counts, updated = latest.positions[rows.slots] - rows.context, list(caches)
     for index, layer in uncommitted.items():
-        updated[index] = one_layer(layer._replace(pool=caches[index]), (decay_slopes(config, index), *indices, counts))
+        updated[index] = one_layer((caches[index], *layer[1:]), (decay_slopes(config, index), *indices, counts))
     return tuple(updated)
 
 

@@ -66,7 +66,7 @@ class Rows(NamedTuple):
         """A row for each of `count` rows of logits. In verifying, each is as if its token were the last to be fed."""
         if (width := count // len(self.starts)) == 1:
             return self
-        return self._make(column.repeat(width) for column in self)._replace(lengths=jnp.arange(count) % width + 1)
+        return type(self)(*(column.repeat(width) for column in self))._replace(lengths=jnp.arange(count) % width + 1)
 
     @property
     def options(self) -> Options:
@@ -99,7 +99,7 @@ def pack(
 ) -> tuple[Int32[np.ndarray, " tokens"], Int32[np.ndarray, "rows columns"]]:
     """`by_slot` has each sequence's `settings`. Padding rows are empty and greedy."""
     tokens: list[int] = []
-    rows = []
+    rows: list[bytes] = []
     blank = [0] * (bucket.width - 1)  # The drafts are on the devices.
     for sequence, start, end, emits, source, target, drafts in chunks:
         room, scored = min(len(sequence.pages) * PAGE_SIZE, sequence.max_length), bool(sequence.unscored(end))

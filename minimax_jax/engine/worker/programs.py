@@ -47,7 +47,7 @@ class Programs:
         sizes = {"pages": capacity.pages, "slots": capacity.max_num_seqs, "snapshots": capacity.snapshots}
         width = pages_for(capacity.max_model_len)
         self.state = describe_state(model, capacity.kv_dtype, **sizes, table_width=width, proposer=proposer)
-        self.drafting = proposer and DraftPrograms(model, proposer, self.state)
+        self.drafting = DraftPrograms(model, proposer, self.state) if proposer else None
         # Naming the shardings of the results keeps the next call's arguments spelled the same.
         placed = jax.tree.map(lambda x: x.sharding, (self.state.caches, self.state.drafting))
         self._everywhere, aux_layers = sharding(model.mesh), proposer.aux_layers if proposer else ()

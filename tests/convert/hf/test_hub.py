@@ -14,14 +14,24 @@ import pytest
 import convert.hf.repository
 import minimax_jax
 from convert import CheckpointError, convert_checkpoint, open_checkpoint, plan_conversion
+from convert.drafts.opening import inspect_draft
 from convert.io import space
 from convert.tuning import identify, save_tuned, with_new_adapter
 from minimax_jax import LLM, InputError
 from minimax_jax.demo import SOURCE
-from tests import tiny
-from tests.convert.helpers import INDEX, SHARD, assert_same_bits, edit_json, read_all, rename_shard, stored_tensors
+from tests import tiny, tiny_drafts
+from tests.convert.helpers import (
+    INDEX,
+    SHARD,
+    assert_same_bits,
+    contents,
+    edit_json,
+    read_all,
+    rename_shard,
+    stored_tensors,
+)
 from tests.convert.test_restate import write_llama
-from tests.support import SMALL_FLAGS
+from tests.support import SMALL_FLAGS, small_llm
 
 REPO = "someone/model"
 COMMIT, LATER = "1" * 40, "2" * 40
@@ -394,3 +404,25 @@ def test_an_unreachable_hub_uses_the_cache_only_if_it_is_whole(hub, caplog, lost
     (folder / lost).unlink()
     with pytest.raises(CheckpointError, match="no whole copy"):
         open_checkpoint(REPO)
+
+
+def test_a_bundled_draft_is_fetched_only_to_be_used_or_converted(hub, tmp_path):
+    hub.commits[COMMIT] = tiny.write_checkpoint(tmp_path / "m3", "m3", num_hidden_layers=2)
+    original = tiny_drafts.write_draft(tmp_path / "m3" / "dspark", "dspark")
+    draft = inspect_draft("dspark", REPO, None, config := open_checkpoint(REPO).config)
+    assert "dspark/model.safetensors" not in hub.downloads
+    assert contents(convert_checkpoint(REPO, tmp_path / "converted") / "dspark") == contents(original)
+    hub.outage = 503
+    assert inspect_draft("dspark", REPO, None, config).stored == draft.stored
+
+
+def test_a_draft_that_does_not_fit_is_refused_before_its_weights_are_fetched(hub, checkpoint, tmp_path):
+    hub.commits[COMMIT], config = (
+        tiny_drafts.write_draft(tmp_path / "draft", "eagle3"),
+        {"method": "eagle3", "model": REPO},
+    )
+    with pytest.raises(CheckpointError, match="the target's is 256"):
+        small_llm(checkpoint("m2-fp8"), speculative_config=config)
+    assert "model.safetensors" not in hub.downloads
+    small_llm(checkpoint("m2"), speculative_config=config)
+    assert "model.safetensors" in hub.downloads

@@ -14,7 +14,7 @@ def draft(tmp_path_factory):
 
 @pytest.fixture
 def engine(checkpoint, draft):
-    """Makes engines that verify three drafts whenever they can. The test must leave them whole."""
+    """Makes engines that verify three drafts whenever they can, and launch ahead as on a GPU."""
     made = []
 
     def make(target, method, devices=1, **options):
@@ -22,6 +22,7 @@ def engine(checkpoint, draft):
         config |= {"prompt_lookup_min": 1, "prompt_lookup_max": 3} if method == "ngram" else {"model": draft(method)}
         made.append(small_llm(checkpoint(target), speculative_config=config, tensor_parallel_size=devices, **options))
         made[-1]._engine.policy.choose = lambda sequences: 3
+        made[-1]._engine.launches_past_drafts = True
         return made[-1]
 
     yield make
