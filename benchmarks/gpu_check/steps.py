@@ -23,6 +23,7 @@ from minimax_jax.engine.detokenizer import ReplyText
 from minimax_jax.engine.sampler import NO_TOKEN
 from minimax_jax.engine.sequence import Chunk, Sequence
 from minimax_jax.engine.sizing import Capacity, fit
+from minimax_jax.engine.speculation.ngram import Ngram
 from minimax_jax.engine.worker.buckets import smallest_bucket
 from minimax_jax.engine.worker.programs import Programs
 from minimax_jax.engine.worker.runner import Runner
@@ -43,15 +44,22 @@ class Step(NamedTuple):
     rows: int
     length: int
     context: int
+    drafts: int = 0
+    """Those that follow a row's token, all wrong. An n-gram lookup takes them in, and is never asked for more."""
+
+    def proposer(self, model: MiniMax) -> Ngram | None:
+        return Ngram(model.mesh, self.drafts, 5, 5) if self.drafts else None
 
     def __str__(self) -> str:
+        if self.drafts:
+            return f"verifying {self.rows} x {1 + self.drafts}"
         return f"batch {self.rows}" if self.length == 1 else f"prefill of {self.length:,}"
 
 
 def sizes(interpret: bool) -> list[Step]:
     if interpret:
-        return [Step(1, 1, 128), Step(1, 8, 128)]
-    return [*(Step(rows, 1, CONTEXT) for rows in (4, 32, 64)), Step(1, 2048, CONTEXT)]
+        return [Step(1, 1, 128), Step(1, 1, 128, drafts=2), Step(1, 8, 128)]
+    return [*(Step(rows, 1, CONTEXT) for rows in (4, 32, 64)), Step(4, 1, CONTEXT, drafts=3), Step(1, 2048, CONTEXT)]
 
 
 def describe(weights: RandomWeights, kernels: Kernels) -> MiniMax:
@@ -61,8 +69,10 @@ def describe(weights: RandomWeights, kernels: Kernels) -> MiniMax:
 def compile_step(model: MiniMax, step: Step) -> tuple[Capacity, jax.stages.Compiled]:
     """The model's program is kept, for a runner to find."""
     limits = Limits(max_model_len=step.context, max_num_seqs=max(step.rows, 8), enable_prefix_caching=False)
-    programs = Programs(model, capacity := fit(model, limits, memory=2**50))
-    bucket = smallest_bucket(programs.buckets, step.rows * step.length, step.rows, decode=step.length == 1)
+    programs = Programs(model, capacity := fit(model, limits, memory=2**50), step.proposer(model))
+    bucket = smallest_bucket(
+        programs.buckets, step.rows * step.length, step.rows, decode=step.length == 1, width=1 + step.drafts
+    )
     return capacity, programs.lower_forward(bucket).compile()
 
 
@@ -105,8 +115,13 @@ class _Engine:
 
     def load(self) -> None:
         load_weights(self._model, self._source, tokenizer=None, for_engine=True)
-        self._runner = Runner(self._model, self._capacity, ALONE)
+        self._runner = Runner(self._model, self._capacity, ALONE, self._step.proposer(self._model))
         self._runner.state = allocate(self._runner.programs.state)  # The context is read, though nothing wrote it.
+        if (blank := (latest := self._runner.state.latest).drafts) is not None:
+            drafts = np.random.default_rng(1).integers(self._model.config.vocab_size, size=blank.shape, dtype=np.int32)
+            self._runner.state = self._runner.state._replace(
+                latest=latest._replace(drafts=jax.device_put(drafts, blank.sharding))
+            )
 
     def milliseconds(self, repeats: int) -> float:
         started = time.perf_counter()
@@ -115,11 +130,12 @@ class _Engine:
 
     def run(self, count: int) -> np.ndarray:
         """Steps launched one after another with no wait, as the engine launches them. Each has other tokens."""
-        (rows, length, context), rng = self._step, np.random.default_rng(0)
-        chunks = [Chunk(each, context - length, context, True, each.slot, each.slot) for each in self._sequences]
+        (rows, length, context, drafts), rng = self._step, np.random.default_rng(0)
+        end = context - drafts
+        chunks = [Chunk(each, end - length, end, True, each.slot, each.slot, drafts) for each in self._sequences]
         for tokens in rng.integers(self._model.config.vocab_size, size=(count, rows, length)).tolist():
             for sequence, new in zip(self._sequences, tokens, strict=True):
-                sequence.tokens[-length:] = new
+                sequence.tokens[end - length : end] = new
             self._runner.forward(chunks, decode=length == 1)
             outputs = self._runner.sample(chunks, list(range(rows)))
             for sequence in self._sequences:
@@ -129,9 +145,10 @@ class _Engine:
     @functools.cached_property
     def _sequences(self) -> list[Sequence]:
         """Sampled with the released models' own settings."""
-        (rows, length, context), params = self._step, SamplingParams(top_p=0.95, top_k=40)
+        (rows, length, context, drafts), params = self._step, SamplingParams(top_p=0.95, top_k=40)
         key, reply, pages = np.zeros(2, np.uint32), ReplyText(None, params), np.arange(rows * pages_for(context))
+        start = context - drafts - length
         return [
-            Sequence([0] * context, params, key, context, length, reply, pages=own, slot=slot, reused=context - length)
+            Sequence([0] * context, params, key, context, length, reply, pages=own, slot=slot, reused=start)
             for slot, own in enumerate(pages.reshape(rows, -1).tolist())
         ]

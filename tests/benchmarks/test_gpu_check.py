@@ -145,7 +145,7 @@ def compile_step(name, place):
 
 @pytest.mark.h100
 @pytest.mark.exhaustive
-@pytest.mark.parametrize("place", range(4))
+@pytest.mark.parametrize("place", range(5))
 @pytest.mark.parametrize("name", configs.FAMILIES)
 def test_each_timed_step_compiles_for_an_h100(name, place):
     assert h100.isolated(compile_step, name, place) > 0

@@ -12,6 +12,7 @@ import pytest
 
 from convert import convert_checkpoint
 from minimax_jax import LLM, InputError, SamplingParams
+from tests import tiny_drafts
 from tests.distributed.worker import use
 from tests.support import exhaustive, small_llm
 
@@ -159,3 +160,16 @@ def test_a_port_in_use_is_named(generate, coordinator):
 def test_a_process_alone_has_none_to_follow(checkpoint):
     with pytest.raises(InputError, match="This one takes the requests"):
         small_llm(checkpoint("m2")).follow()
+
+
+@pytest.mark.slow
+@pytest.mark.exhaustive
+def test_two_processes_speculate(checkpoint, start, coordinator, tmp_path):
+    drafting = {"method": "eagle3", "model": str(tiny_drafts.write_draft(tmp_path, "eagle3"))}
+    options = {"coordinator": coordinator, "num_processes": 2, "speculative_config": drafting}
+    processes = [start("script", checkpoint("hybrid"), json.dumps(options | {"process_id": each})) for each in (0, 1)]
+    expected, results = use(small_llm(checkpoint("hybrid"))), list(map(finish, processes))
+    assert [code for code, _, _ in results] == [0, 0], results
+    leader = json.loads(results[0][1].splitlines()[-1])
+    assert leader["tokens"] == expected["tokens"]
+    assert leader["drafts"] > 0

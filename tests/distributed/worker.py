@@ -28,7 +28,7 @@ def script(model, options):
     held = [shard.data for weight in llm._engine.runner.programs.weights for shard in weight.addressable_shards]
     found = {"bytes": sum(np.asarray(part).nbytes for part in held)}
     try:
-        found |= use(llm)
+        found |= use(llm) | {"drafts": llm.spec_decoding_stats and llm.spec_decoding_stats.num_drafts}
     except InputError as refusal:
         found["refusal"] = str(refusal)
         llm.follow()

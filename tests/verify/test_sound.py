@@ -124,6 +124,7 @@ def test_the_samples_pass(name, kv_cache_dtype, record_property):
 
 @pytest.mark.slow
 @pytest.mark.interpreted
+@pytest.mark.exhaustive
 def test_the_interpreted_kernels_pass(checkpoint, record_property):
     pytest.importorskip("jax", minversion="0.11.2")
     report = verify(checkpoint("head128"), tokens=16, kernels="pallas")
@@ -159,7 +160,8 @@ def demo_model(tmp_path_factory):
 
 
 @pytest.mark.hub
-@pytest.mark.parametrize("kv_cache_dtype", ["fp8_e4m3fn", *exhaustive("auto")])
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("kv_cache_dtype", ["fp8_e4m3fn", "auto"])
 def test_the_demo_model_passes(demo_model, kv_cache_dtype, record_property):
     flags = "--dtype", "bfloat16", "--kv-cache-dtype", kv_cache_dtype, "--tokens", 256, "--json"
     run = run_python("-m", "minimax_jax", "verify", demo_model, *flags, XLA_FLAGS=None, JAX_NUM_CPU_DEVICES="1")

@@ -88,6 +88,7 @@ def shards() -> list[Case]:
         _attend(_CHUNK, _SHARD),
         _attend(_CHUNK, _SHARD, _E5M2, _F16),
         _attend(_MANY, _SHARD, _F16, _F16),
+        _attend(_Step(8, 8, 131072), _SHARD),  # as in verifying
     ]
 
 
