@@ -41,7 +41,7 @@ class Ngram(Proposer):
 
         ending, pages = read(latest - jnp.arange(self.most)), _pages_at_once(anchors.page_table.shape[1])
 
-        def search(span: Array | int, best: Match) -> Match:
+        def search(span: Array, best: Match) -> Match:
             """Among the n-grams that end in this span of pages. They may begin in the page before."""
             places = span * pages + jnp.arange(-1, pages)
             tokens = cache[anchors.page_table.at[:, places].get(mode="clip")].reshape(len(latest), -1)
@@ -53,18 +53,15 @@ class Ngram(Proposer):
             longer = lengths.max(1) > best[0]
             return jnp.where(longer, lengths.max(1), best[0]), jnp.where(longer, ends[lengths.argmax(1)], best[1])
 
-        best = (jnp.zeros_like(anchors.tokens),) * 2
-        whole = pages == anchors.page_table.shape[1]
-        length, end = (
-            search(0, best) if whole else lax.fori_loop(0, latest.max() // (pages * PAGE_SIZE) + 1, search, best)
-        )
+        spans = latest.max() // (pages * PAGE_SIZE) + 1
+        length, end = lax.fori_loop(0, spans, search, (jnp.zeros_like(anchors.tokens),) * 2)
         return cache, jnp.where((length >= self.least)[:, None], read(end[:, None] + 1 + jnp.arange(count)), NO_DRAFT)
 
 
 @with_cpu_form(lambda width: min(width, 8))
 def _pages_at_once(width: int) -> int:
-    """A GPU searches the whole table sooner than it could loop over the part that is in use."""
-    return width
+    """The search goes only as far as the longest sequence, and a GPU pays more for each turn of its loop."""
+    return min(width, 256)
 
 
 def _write(cache: TokenPages, pages: Array, positions: Array, tokens: Array) -> TokenPages:

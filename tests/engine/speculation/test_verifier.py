@@ -216,3 +216,14 @@ def test_a_warm_engine_compiles_nothing(engine, target, method, devices):
         llm.generate(random_prompts([1, 200, 30, 70, 5, 9, 140]), params)
     assert not running
     assert llm.spec_decoding_stats.num_drafts
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize(("target", "method"), [("hybrid", "eagle3"), ("m3", "dspark")])
+def test_the_programs_that_are_compiled_ahead_are_those_that_run(engine, target, method):
+    llm = engine(target, method, devices=4)
+    with llm._engine.runner.programs.compiling():
+        pass
+    with compilations() as warming:
+        llm.warm_up()
+    assert {each["fun_name"] for each in warming} <= {"jit(fork)", "jit(replace_row)"}
