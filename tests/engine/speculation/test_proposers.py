@@ -71,6 +71,8 @@ def test_a_draft_has_the_references_logits_however_the_sequence_came_to_its_posi
     run(PROMPT)
     assert seen == ANCHORS
     if TARGETS[name] != "hybrid":  # which has no snapshot of its reply
+        llm.reset_prefix_cache()
+        run(tokens[:125])  # Its first draft crosses the page's edge.
         assert run(tokens[:129]) == 128
         assert seen == [129, 133]
     llm.reset_prefix_cache()

@@ -87,6 +87,16 @@ def test_steps_with_and_without_drafts_leave_the_lightning_state_and_its_snapsho
     assert (result.num_cached_tokens, result.outputs[0].token_ids) == (128, expected[0].outputs[0].token_ids[40:])
 
 
+def test_a_stop_at_a_pages_edge_leaves_no_snapshot_of_the_drafts_past_it(engine, plain):
+    llm, (prompt,) = engine("hybrid", "ngram"), random_prompts([122])
+    script(llm, following(whole := plain("hybrid").generate(prompt, greedy(14))))
+    (reply,) = token_ids(llm.generate(prompt, greedy(14, stop_token_ids=[whole[0].outputs[0].token_ids[5]])))
+    assert len(reply) == 6
+    later, params = {"prompt_token_ids": [*prompt["prompt_token_ids"], *reply, 9]}, greedy(1, logprobs=0)
+    script(llm, lambda sequence, position: [])
+    assert_same(llm.generate(later, params), solo(plain("hybrid"), [later], [params]))
+
+
 def test_a_rejected_token_never_reaches_the_prefix_cache(engine, plain):
     llm, (prompt,) = engine("m3", "dspark"), random_prompts([125])
     script(llm, following(expected := plain("m3").generate(prompt, greedy(3)), lambda position: 1))
