@@ -52,7 +52,7 @@ class Runner:
         forward = runner.forward
 
         def watched(chunks: list[Chunk], *, decode: bool) -> None:
-            before = runner.state.latest
+            before = runner.state.latest.tokens
             forward(chunks, decode=decode)
             late.extend([before.is_ready()] * (decode and any(last)))
             last[:] = [decode]

@@ -55,6 +55,8 @@ class SpeculativeConfig:
             raise InputError("prompt_lookup_min must be at most prompt_lookup_max.")
         if not isinstance(self.model, str | os.PathLike | None):
             raise InputError(f"speculative_config's model must be a folder or a Hub id, not {self.model!r}.")
+        if self.revision and not self.model:
+            raise InputError("speculative_config's revision is its `model`'s, and it has none. Leave revision out.")
         if self.method == "eagle3" and not self.model:
             raise InputError("The method eagle3 needs a `model` in speculative_config: the draft's folder or Hub id.")
         if self.method == "ngram" and self.model not in (None, "ngram", "[ngram]"):

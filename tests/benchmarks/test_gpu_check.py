@@ -41,7 +41,7 @@ def test_the_work_is_in_order_of_worth_and_covers_the_shards(tasks):
     assert list(dict.fromkeys(name.split()[0] for name in names)) == ["check", "model", "step", "limits", "op"]
     assert {f"{stage} {case.name}" for stage in ("check", "op") for case in cases("matmul", "shards")} < set(names)
     assert {name.partition(": ")[2] for name in names if name.startswith("step M2")} == {
-        *("batch 4", "batch 32", "batch 64", "prefill of 2,048")
+        *("batch 4", "batch 32", "batch 64", "verifying 4 x 4", "prefill of 2,048")
     }
     checked = {kernels for task in tasks if not task.timed for kernels in task.kernels}
     assert {kernels for task in tasks if task.timed for kernels in task.kernels} <= checked

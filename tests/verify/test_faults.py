@@ -136,8 +136,8 @@ def test_a_kernel_that_is_slightly_wrong(checkpoint):
 
 def test_the_step_that_ships_is_the_one_that_is_judged(m2):
     def step(original, *arguments, **options):
-        *state, forwarded = original(*arguments, **options)
-        return *state, forwarded._replace(logits=faults.to_bfloat16(forwarded.logits))
+        *state, forwarded, uncommitted = original(*arguments, **options)
+        return *state, forwarded._replace(logits=faults.to_bfloat16(forwarded.logits)), uncommitted
 
     with faults.planted(steps, {"forward_step": step}):
         report = verify(m2)

@@ -26,7 +26,7 @@ class Policy:
 
         A step that has prompts in it verifies none: its time is spent on arithmetic already.
         """
-        length = self.choose([chunk.sequence for chunk in chunks if chunk.emits])
+        length = self.choose([chunk.sequence for chunk in chunks])
         if decode and length:
             # A snapshot must be of the state at the end of a page.
             chunks = [

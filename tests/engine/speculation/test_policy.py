@@ -2,6 +2,7 @@
 
 import types
 
+from minimax_jax.engine.sequence import Chunk
 from minimax_jax.engine.speculation.policy import Policy
 from minimax_jax.engine.worker.buckets import make_buckets
 from tests.engine.speculation.scripting import following, script
@@ -18,6 +19,11 @@ def test_drafts_shrink_as_acceptance_falls_and_as_the_batch_grows():
 
     assert [length(1, acceptance) for acceptance in (0.7, 0.2, 0.02)] == [3, 1, 0]
     assert [length(batch, 0.7) for batch in (4, 128, 256)] == [3, 1, 0]
+
+    # One token of a prompt takes a row too, and 65 rows of four tokens are more than any step verifies.
+    sequences = [types.SimpleNamespace(acceptance=0.9, draft=[], drafted=3, slot=slot) for slot in range(65)]
+    chunks = [Chunk(each, 5, 6, each.slot < 64, each.slot, each.slot) for each in sequences]
+    assert max(chunk.drafts for chunk in policy.plan(chunks, decode=True)[0]) == 1
 
 
 def test_bad_drafts_stop_being_verified_and_good_ones_are_noticed_again(engine):

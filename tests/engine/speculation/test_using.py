@@ -29,6 +29,7 @@ LOOKUP = '{"method": "ngram", "num_speculative_tokens": 3, "prompt_lookup_min": 
         ({"method": "ngram", "num_speculative_tokens": 99}, "at most 15"),
         ({"method": "ngram", "prompt_lookup_min": 4, "prompt_lookup_max": 2}, "at most prompt_lookup_max"),
         ({"method": "ngram", "model": "someone/draft"}, "no draft model"),
+        ({"method": "dspark", "revision": "main"}, "and it has none"),
         ({"method": "eagle3"}, "needs a `model`"),
         ({"method": "dspark", "draft_sample_method": "probabilistic"}, "must be one of greedy"),
     ],

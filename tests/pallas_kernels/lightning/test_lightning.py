@@ -237,10 +237,10 @@ def test_padding_and_chunking_do_not_decay_the_state(version):
 
 @needs_pallas
 def test_the_decode_kernel_keeps_the_digits_of_slow_decays():
-    from pallas_kernels.lightning.hopper.decode_kernel import _expm1
+    from pallas_kernels.lightning.hopper.decode_kernel import expm1
 
     slopes = np.geomspace(1e-8, 100, 50, dtype=np.float32)
-    np.testing.assert_allclose(_expm1(-slopes), np.expm1(-np.float64(slopes)), rtol=1e-6)
+    np.testing.assert_allclose(expm1(-slopes), np.expm1(-np.float64(slopes)), rtol=1e-6)
 
 
 # Interpreting 3,000 steps takes minutes, so the kernel takes over for the last few.
