@@ -54,7 +54,8 @@ class Running(NamedTuple):
         return Running(out, peak, shrink * self.total + weights.sum(-1, keepdims=True))
 
     def result(self) -> Float32[Array, "*heads group queries dim"]:
-        return jnp.where(self.peak == MASKED, 0, self.out / jnp.maximum(self.total, 1))
+        # A maximum may skip NaN, which must not pass for having seen nothing.
+        return jnp.where((self.peak == MASKED) & ~jnp.isnan(self.total), 0, self.out / jnp.maximum(self.total, 1))
 
 
 def running_attention(

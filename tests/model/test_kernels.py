@@ -18,8 +18,7 @@ DECODED = 3
 @pytest.mark.parametrize(
     ("sample", "options", "bound"),
     [
-        ("text01-head128", {}, 0.03),
-        *exhaustive(("m2-fp8-head128", {}, 0.03), ("m3-mxfp8-head128", {}, 0.03)),
+        *exhaustive(("text01-head128", {}, 0.03), ("m2-fp8-head128", {}, 0.03), ("m3-mxfp8-head128", {}, 0.03)),
         ("m2-fp8-head128", {"fp8_activations": True}, 0.09),
         ("m3-mxfp8-head128", {"kv_cache_dtype": "fp8"}, 0.04),
     ],
