@@ -16,7 +16,7 @@ from convert.drafts.weights import DraftWeights, check_draft_tensors, expected_p
 from convert.errors import CheckpointError
 from convert.hf.bundled import BUNDLED
 from convert.hf.files import CONFIG_FILE, read_raw_config
-from convert.hf.hub import locate_headers, locate_settings, locate_subfolder
+from convert.hf.hub import local_folder, locate_headers, locate_settings, locate_subfolder
 from convert.hf.shards import ShardTensor
 from convert.io.files import StrPath, read_json
 from convert.orbax.reading import check_bundled_files
@@ -66,7 +66,7 @@ def inspect_draft(
         return _from_config(_parse(method, read_json(path), target))
     folder = locate_settings(source, revision)
     bundled = locate_subfolder(source, folder, BUNDLED) if method == BUNDLED else None
-    config, local = parse(bundled.folder if bundled else folder), os.path.isdir(os.path.expanduser(source))
+    config, local = parse(bundled.folder if bundled else folder), local_folder(source, revision)
     if not (needs_weights or bundled or not local or any(folder.glob("*.safetensors"))):
         return _from_config(config)
     headers = bundled or locate_headers(source, parse, revision)

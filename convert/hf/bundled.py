@@ -2,14 +2,13 @@
 
 import hashlib
 import logging
-import os
 import shutil
 from pathlib import Path
 
 from convert.config.dialects import parse_config
 from convert.errors import CheckpointError
 from convert.hf.files import CONFIG_FILE, read_raw_config
-from convert.hf.hub import Headers, locate_subfolder
+from convert.hf.hub import Headers, local_folder, locate_subfolder
 from convert.hf.shards import INDEX_FILE
 from convert.io.files import StrPath
 from convert.io.staging import sync
@@ -26,7 +25,7 @@ def find_bundled(source: StrPath, folder: Path) -> Headers | None:
     try:
         return locate_subfolder(source, folder, BUNDLED)
     except CheckpointError as error:
-        if not os.path.isdir(os.path.expanduser(source)):
+        if local_folder(source, None) is None:
             raise
         logger.warning("Leaving out %s/, which is not whole. %s", BUNDLED, error)
         return None

@@ -4,6 +4,7 @@ import contextlib
 import functools
 from collections.abc import Iterator
 from dataclasses import replace
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -50,14 +51,13 @@ def choose_kernels(
     def step(bucket: Bucket, model: MiniMax, proposer: Proposer | None, state: State) -> None:
         tokens, rows = map(jnp.asarray, pack([], bucket, {}))
         tables = state.page_table, state.latest
-        fed = forward_step(model, state.caches, *tables, tokens, rows, decode=bucket.decode, aux_layers=aux_layers)[
-            2
-        ].fed
-        if proposer and fed:
-            inputs = model.mesh, specs, (proposer, shared_with(model)), state.drafting, *tables, rows
-            steps.update(*inputs, fed)
+        inputs: Any = model, state.caches, *tables, tokens, rows
+        _, _, forwarded, _ = forward_step(*inputs, decode=bucket.decode, aux_layers=aux_layers)
+        if proposer and forwarded.fed:
+            drafting = (proposer, shared_with(model)), state.drafting, *tables, rows
+            steps.update(*drafting, forwarded.fed, mesh=model.mesh, specs=specs)
             for length in draft_lengths(longest):
-                steps.propose(*inputs, length)
+                steps.propose(*drafting, length, mesh=model.mesh, specs=specs)
 
     def trace(buckets: list[Bucket]) -> None:
         for bucket in buckets:

@@ -1,7 +1,7 @@
 """How modules declare their weights: by name and logical axes, with no values until the loader brings them."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from typing import Any, Self
 
@@ -76,3 +76,13 @@ def named_weights(module: Any) -> dict[str, Any]:
     """Every variable of a module by its name in the checkpoint, in the order of the module's pytree leaves."""
     found = jax.tree.leaves_with_path(module, is_leaf=lambda node: isinstance(node, nnx.Variable))
     return {jax.tree_util.keystr(path, simple=True, separator="."): variable for path, variable in found}
+
+
+def taking_flat_weights(structure: Any, function: Callable[..., Any], **fixed: Any) -> Callable[..., Any]:
+    """`function`, with the leaves of its first argument in that one's place. A deep module is slow to flatten."""
+
+    def program(weights: list[jax.Array], *args: Any, **options: Any) -> Any:
+        return function(jax.tree.unflatten(structure, weights), *args, **options, **fixed)
+
+    program.__name__ = function.__name__
+    return program

@@ -11,6 +11,7 @@ from minimax_jax.engine.speculation.proposer import Proposer, Target
 from minimax_jax.engine.worker.steps import State
 from minimax_jax.model.sharding import sharding
 from minimax_jax.model.stack import MiniMax
+from minimax_jax.model.weights import taking_flat_weights
 from pallas_kernels.common.compat import compiler_options
 
 
@@ -33,10 +34,7 @@ def _proposer_programs(structure: Any, cache: Any, everywhere: jax.NamedSharding
     mesh, specs = everywhere.mesh, jax.tree.map(lambda placed: placed.spec, cache)
 
     def jit(function: Callable[..., Any], **options: Any) -> Any:
-        def program(weights: list[jax.Array], *args: Any) -> Any:
-            return function(mesh, specs, jax.tree.unflatten(structure, weights), *args)
-
-        program.__name__ = function.__name__
+        program = taking_flat_weights(structure, function, mesh=mesh, specs=specs)
         return jax.jit(program, compiler_options=compiler_options(mesh), **options)
 
     return (

@@ -50,14 +50,15 @@ def commit(
 
 
 def update(
-    mesh: Mesh,
-    specs: Any,
     modules: Modules,
     cache: Any,
     page_table: PageTable,
     latest: Latest,
     packed: Packed,
     fed: Fed,
+    *,
+    mesh: Mesh,
+    specs: Any,
 ) -> Any:
     rows = Rows.unpack(packed)
     packing = Packing(page_table[rows.slots], rows.starts, rows.lengths, rows.context)
@@ -70,14 +71,15 @@ def update(
 
 
 def propose(
-    mesh: Mesh,
-    specs: Any,
     modules: Modules,
     cache: Any,
     page_table: PageTable,
     latest: Latest,
     packed: Packed,
     count: int,
+    *,
+    mesh: Mesh,
+    specs: Any,
 ) -> tuple[Any, Latest, Drafts]:
     rows = Rows.unpack(packed)
     own: Latest = jax.tree.map(lambda table: table[rows.slots], latest)

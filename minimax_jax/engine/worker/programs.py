@@ -4,7 +4,7 @@ import contextlib
 import functools
 import logging
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from concurrent.futures import Future, ThreadPoolExecutor, as_completed
 from typing import Any
 
@@ -19,11 +19,12 @@ from minimax_jax.engine.speculation.proposer import Proposer
 from minimax_jax.engine.worker import steps
 from minimax_jax.engine.worker.buckets import Bucket, draft_lengths, make_buckets
 from minimax_jax.engine.worker.packing import COLUMNS, pack
-from minimax_jax.model.cache import pages_for
+from minimax_jax.model.cache import UNCOMMITTED_SPECS, pages_for
 from minimax_jax.model.fusing import fused
 from minimax_jax.model.sharding import sharding
 from minimax_jax.model.stack import MiniMax
 from minimax_jax.model.vocabulary import Vocabulary
+from minimax_jax.model.weights import taking_flat_weights
 from minimax_jax.progress import progress_bar
 from pallas_kernels.common.compat import compiler_options
 
@@ -86,7 +87,7 @@ class Programs:
             return []
         _, _, forwarded, uncommitted = forward.out_info
         rows, fed = jax.tree.map(lambda x: self._on_device(x.dtype, *x.shape), (forwarded.rows, forwarded.fed))
-        by_head = sharding(self._everywhere.mesh, (None, None, "heads"))
+        by_head = self._everywhere.update(spec=UNCOMMITTED_SPECS.keys)
         uncommitted = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=by_head), uncommitted)
         state, programs = self.state, self.drafting
         inputs = programs.weights, state.drafting, state.page_table, state.latest, rows
@@ -133,22 +134,15 @@ class Programs:
 def _model_programs(
     structure: Any, caches: Any, drafting: Any, everywhere: jax.NamedSharding, aux_layers: tuple[int, ...]
 ) -> tuple[Any, ...]:
-    def with_weights(function: Callable[..., Any], **fixed: Any) -> Callable[..., Any]:
-        def program(weights: list[jax.Array], *args: Any, **options: Any) -> Any:
-            return function(jax.tree.unflatten(structure, weights), *args, **options, **fixed)
-
-        program.__name__ = function.__name__
-        return program
-
     forward = jax.jit(
-        with_weights(steps.forward_step, aux_layers=aux_layers),
+        taking_flat_weights(structure, steps.forward_step, aux_layers=aux_layers),
         static_argnames="decode",
         donate_argnums=(1, 2),
-        out_shardings=(caches, everywhere, everywhere, sharding(everywhere.mesh, (None, None, "heads"))),
+        out_shardings=(caches, everywhere, everywhere, everywhere.update(spec=UNCOMMITTED_SPECS.keys)),
         compiler_options=compiler_options(everywhere.mesh),
     )
     fork = jax.jit(steps.fork, donate_argnums=(0, 1), out_shardings=(caches, drafting))
-    return forward, jax.jit(with_weights(steps.score), out_shardings=everywhere), fork
+    return forward, jax.jit(taking_flat_weights(structure, steps.score), out_shardings=everywhere), fork
 
 
 @functools.cache
