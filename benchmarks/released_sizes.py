@@ -18,7 +18,9 @@ MODELS = {
     "M1": ("MiniMax-M1-80k", None, [16]),
     "M1, `--quantize fp8`": ("MiniMax-M1-80k", "fp8", [8]),
     "M2": ("MiniMax-M2", None, [4, 8]),
+    "M2, `--quantize int4`": ("MiniMax-M2", "int4", [2]),
     "M3": ("MiniMax-M3", None, []),
+    "M3, `--quantize int4`": ("MiniMax-M3", "int4", []),
     "M3-MXFP8": ("MiniMax-M3-MXFP8", None, [8]),
     "M3.1": ("MiniMax-M3.1-Flash", None, [8]),
 }

@@ -10,13 +10,11 @@ from typing import Self
 
 import jax
 
-from convert.config.dialects import parse_config
 from convert.config.generation import GenerationConfig, read_generation_config
 from convert.config.json_object import JsonObject
 from convert.config.model import ModelConfig
-from convert.config.quantization import as_fp8
 from convert.errors import CheckpointError, first_few
-from convert.hf.files import read_raw_config
+from convert.hf.files import read_config
 from convert.hf.hub import local_folder, locate_headers
 from convert.hf.shards import read_headers
 from convert.hf.weights import HuggingFaceWeights, check_before_download
@@ -24,7 +22,8 @@ from convert.io.files import StrPath
 from convert.lora.adapters import AdaptedWeights
 from convert.orbax.identity import tensor_checksums
 from convert.orbax.reading import MANIFEST_FILE, OrbaxWeights, check_small_files, is_orbax, read_manifest
-from convert.tensors.quantizing import Fp8Weights
+from convert.quantizing.weights import QuantizedWeights
+from convert.tensors.repacking import RepackedWeights
 from convert.tensors.specs import Index, TensorSpec
 from convert.tensors.weights import Weights, fingerprint
 
@@ -52,8 +51,12 @@ class Checkpoint:
 
     def quantized(self) -> Self:
         """The same model, whose weights become FP8 blocks as they are read."""
-        config = as_fp8(self.config)
-        return replace(self, config=config, _weights=Fp8Weights(self._weights, config))
+        weights = QuantizedWeights(self._weights, self.config, "fp8")
+        return replace(self, config=weights.config, _weights=weights)
+
+    def repacked(self) -> Self:
+        """With its tensors as the model holds them."""
+        return replace(self, _weights=RepackedWeights(self._weights, self.config))
 
     def read(self, shardings: Mapping[str, jax.sharding.Sharding]) -> dict[str, jax.Array]:
         """Loads the named tensors in their stored dtypes. Each device is given only its own slice."""
@@ -99,14 +102,14 @@ def inspect_checkpoint(
     """As `open_checkpoint`, but only the headers of a Hub id's shards are fetched."""
     if (folder := local_folder(source, revision)) is None:
         headers = locate_headers(source, lambda folder: before_download(check_before_download(folder)), revision)
-        config, folder = parse_config(read_raw_config(headers.folder)), headers.folder
+        config, folder = read_config(headers.folder), headers.folder
         released = HuggingFaceWeights(headers.tensors, config)
         return Checkpoint(config, read_generation_config(folder), folder, released, headers.download)
     # The manifest comes first, since a newer format may have a config that this version would misjudge.
     manifest = read_manifest(folder) if is_orbax(folder) else None
     if manifest is not None:
         check_small_files(folder, manifest)
-    config = parse_config(read_raw_config(folder))
+    config = read_config(folder)
     weights: Weights
     if manifest is None:
         weights = HuggingFaceWeights(read_headers(folder), config)

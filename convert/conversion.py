@@ -2,12 +2,10 @@
 
 import logging
 import os
-import typing
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
-from convert.config.quantization import as_fp8
 from convert.errors import CheckpointError
 from convert.hf.bundled import bundled_bytes, copy_bundled, find_bundled
 from convert.hf.hub import Headers, locate_headers
@@ -19,9 +17,10 @@ from convert.io.staging import check_destination, resolve_destination, writing_t
 from convert.io.workers import Progress, workers
 from convert.orbax.journal import Journal, partial_folder, read_journal, resumable
 from convert.orbax.metadata import orbax_files
-from convert.orbax.plan import ArrayPlan, Quantize, fingerprints, plan_arrays
+from convert.orbax.plan import ArrayPlan, fingerprints, plan_arrays
 from convert.orbax.reading import is_orbax
 from convert.orbax.writing import finished_arrays, seal, write_arrays
+from convert.quantizing.weights import Quantize, quantized_config
 
 logger = logging.getLogger(__name__)
 
@@ -64,8 +63,9 @@ def convert_checkpoint(
     """Converts a Hugging Face folder or Hub id into a self-contained Orbax checkpoint, and returns its path.
 
     The destination must not exist, and appears only when it is whole. After an interruption, the same call resumes.
-    `quantize="fp8"` stores projections and experts as FP8 blocks. `progress` is called on the calling thread with the
-    bytes written so far and the total; its first call gives what an earlier run left finished.
+    `quantize="fp8"` stores projections and experts as FP8 blocks, and `"int4"` the routed experts in 4 bits. `progress`
+    is called on the calling thread with the bytes written so far and the total; its first call gives what an earlier
+    run left finished.
     """
     destination = resolve_destination(destination)
     with writing_to(destination):
@@ -86,16 +86,14 @@ def convert_checkpoint(
 def _plan(
     source: StrPath, revision: str | None, destination: Path, quantize: Quantize | None
 ) -> tuple[ConversionPlan, Headers, Headers | None, ArrayPlan]:
-    if quantize not in (None, *typing.get_args(Quantize)):
-        raise CheckpointError(f"quantize is {quantize!r}, which is not supported. Use 'fp8', or leave it out.")
     check_destination(destination)
 
     def check(origin: Path) -> None:
         if is_orbax(origin):
             raise CheckpointError(f"{origin} is already an Orbax checkpoint. Use it as it is, or copy the folder.")
         config = check_before_download(origin)
-        if quantize:
-            as_fp8(config)
+        if quantize is not None:
+            quantized_config(config, quantize)
 
     headers = locate_headers(source, check, revision)
     planned, folder = plan_arrays(headers, quantize), partial_folder(destination)

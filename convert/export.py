@@ -27,8 +27,7 @@ from convert.io.workers import Progress, workers
 from convert.lora.adapters import AdaptedWeights
 from convert.orbax.reading import check_bundled_files
 from convert.tensors.names import full_name, is_stacked
-from convert.tensors.specs import TensorSpec
-from convert.tensors.table import number_format
+from convert.tensors.specs import FP8, TensorSpec
 from convert.tensors.weights import Weights, whole
 from convert.tuning import merged, small_files
 
@@ -93,13 +92,17 @@ def export_checkpoint(
 
 
 def _with_skip_list(contents: bytes, config: ModelConfig, weights: Weights) -> bytes:
-    """Other engines take each matrix of a quantized model for a quantized one, unless its config lists it."""
+    """Other engines take each matrix of an FP8 model for a quantized one, unless its config lists it."""
     raw = json.loads(contents)
-    settings = raw.get("quantization_config")
-    if not settings or settings.get("modules_to_not_convert") or settings.get("ignored_layers"):
+    settings = raw.get("quantization_config") or {}
+    if (
+        settings.get("quant_method") not in ("fp8", "mxfp8")
+        or settings.get("modules_to_not_convert")
+        or settings.get("ignored_layers")
+    ):
         return contents
     matrices = [name for name, spec in weights.tensors.items() if name.endswith(".weight") and len(spec.shape) > 1]
-    plain = [full_name(config, name) for name in matrices if not number_format(name, weights.tensors.__contains__)]
+    plain = [full_name(config, name) for name in matrices if weights.tensors[name].dtype != FP8]
     plain += [name for name, spec in weights.set_aside.items() if name.endswith(".weight") and len(spec.shape) == 2]
     settings["modules_to_not_convert"] = sorted({"lm_head", *(name.removesuffix(".weight") for name in plain)})
     return encode_json(raw)

@@ -11,14 +11,15 @@ from convert.checkpoint import open_checkpoint
 from convert.config.dialects import parse_config
 from convert.config.generation import GenerationConfig, read_generation_config
 from convert.config.model import ModelConfig
-from convert.config.quantization import as_fp8
 from convert.errors import CheckpointError
-from convert.hf.files import read_raw_config
+from convert.hf.files import read_config
 from convert.hf.hub import locate_settings, refuse_revision
 from convert.io.files import StrPath, read_json
 from convert.orbax.reading import check_small_files, is_orbax, read_manifest
+from convert.quantizing.weights import quantized_config, requantized_tensors
+from convert.tensors.repacking import Repacking
 from convert.tensors.specs import TensorSpec
-from convert.tensors.table import expected_tensors, quantized_tensors
+from convert.tensors.table import expected_tensors
 
 logger = logging.getLogger(__name__)
 
@@ -36,10 +37,16 @@ class Metadata:
         """Of a bfloat16 release with this config."""
         return cls(config, expected_tensors(config), GenerationConfig(), None)
 
-    def quantized(self) -> Self:
+    def quantized(
+        self,
+    ) -> Self:
         """As it would be in FP8 blocks."""
-        config = as_fp8(self.config)
-        return replace(self, config=config, tensors=quantized_tensors(config, self.tensors))
+        tensors = requantized_tensors(self.config, self.tensors, "fp8")
+        return replace(self, config=quantized_config(self.config, "fp8"), tensors=tensors)
+
+    def repacked(self) -> Self:
+        """With its tensors as the model holds them."""
+        return replace(self, tensors=Repacking(self.config, self.tensors).tensors)
 
 
 def open_metadata(source: StrPath, revision: str | None = None) -> Metadata:
@@ -56,7 +63,7 @@ def open_metadata(source: StrPath, revision: str | None = None) -> Metadata:
     folder = locate_settings(source, revision)
     if is_orbax(folder):
         check_small_files(folder, read_manifest(folder))
-    config, generation = parse_config(read_raw_config(folder)), read_generation_config(folder)
+    config, generation = read_config(folder), read_generation_config(folder)
     if is_orbax(folder) or any(folder.glob("*.safetensors")):
         try:
             return Metadata(config, open_checkpoint(folder).tensors, generation, folder)

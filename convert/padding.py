@@ -80,7 +80,7 @@ def pad_checkpoint(source: StrPath, destination: StrPath) -> Path:
 
 
 def _check(config: ModelConfig) -> None:
-    if config.qk_norm != "none" or config.weight_block:
+    if config.qk_norm != "none" or config.quantization:
         raise CheckpointError("Only a model with no QK norm and no quantized weights can be padded.")
     if HEAD_DIM % config.head_dim or ROTARY_DIM % config.rotary_dim or config.head_dim - config.rotary_dim > ROTARY_DIM:
         raise CheckpointError(

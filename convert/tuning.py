@@ -12,11 +12,11 @@ import numpy as np
 
 from convert.checkpoint import Checkpoint
 from convert.hf.code import read_small_files
-from convert.hf.files import CONFIG_FILE
+from convert.hf.files import CONFIG_FILE, with_quantization
 from convert.io.files import StrPath, encode_json
 from convert.io.space import format_size
 from convert.lora.adapters import AdaptedWeights, NewAdapter
-from convert.lora.merging import MergedWeights, without_quantization
+from convert.lora.merging import MergedWeights
 from convert.orbax.identity import tensor_checksums
 from convert.orbax.writing import save_checkpoint
 from convert.tensors.weights import Overlay, Weights
@@ -54,7 +54,7 @@ def merged(checkpoint: Checkpoint, reason: str) -> Checkpoint:
 def small_files(checkpoint: Checkpoint) -> dict[str, bytes]:
     """The config, the tokenizer and the others, to go with these weights."""
     files = read_small_files(checkpoint.folder)
-    return without_quantization(files) if isinstance(checkpoint._weights, MergedWeights) else files
+    return with_quantization(files, None) if isinstance(checkpoint._weights, MergedWeights) else files
 
 
 def save_tuned(

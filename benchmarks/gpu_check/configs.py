@@ -7,6 +7,7 @@ from benchmarks.gpu_check import clock
 from convert.config.dialects import parse_config
 from convert.config.generation import GenerationConfig
 from convert.config.model import Mixer, ModelConfig
+from convert.quantizing.int4 import Int4Quantizer
 from convert.tensors.names import is_stacked
 from convert.tensors.specs import TensorSpec
 from convert.tensors.table import expected_tensors
@@ -86,6 +87,7 @@ def _sizes(hidden: int, heads: int, kv_heads: int, experts: int, chosen: int, wi
     return attention | {"num_experts": experts, "experts_per_token": chosen, "expert_width": width}
 
 
+_M2_SIZES = _sizes(3072, 48, 8, 256, 8, 1536)
 _M3_SIZES = _sizes(6144, 64, 4, 128, 4, 3072) | {"shared_width": 3072}
 _ALWAYS = ("rope", "router")
 FAMILIES = {
@@ -95,11 +97,18 @@ FAMILIES = {
         ("lightning",) * 7 + ("softmax",),
         (*_ALWAYS, "lightning", "attention", "matmul bfloat16"),
     ),
-    "M2, FP8 blocks": Family(
-        M2, _sizes(3072, 48, 8, 256, 8, 1536), ("softmax",) * 4, (*_ALWAYS, "attention", "matmul FP8 blocks")
+    "M2, FP8 blocks": Family(M2, _M2_SIZES, ("softmax",) * 4, (*_ALWAYS, "attention", "matmul FP8 blocks")),
+    "M2, int4": Family(
+        M2 | {"quantization_config": Int4Quantizer.config},
+        _M2_SIZES,
+        ("softmax",) * 4,
+        (*_ALWAYS, "attention", "matmul int4"),
     ),
     "M3, MXFP8": Family(
-        M3, _M3_SIZES | {"nvfp4_experts": False}, ("sparse",) * 4, (*_ALWAYS, "sparse", "matmul MXFP8")
+        M3 | {"quantization_config": {"quant_method": "mxfp8"}},
+        _M3_SIZES,
+        ("sparse",) * 4,
+        (*_ALWAYS, "sparse", "matmul MXFP8"),
     ),
     "M3.1, NVFP4": Family(M3, _M3_SIZES, ("sparse",) * 4, (*_ALWAYS, "sparse", "matmul MXFP8", "matmul NVFP4")),
 }
@@ -112,7 +121,6 @@ def one_share(family: Family, mixers: tuple[Mixer, ...]) -> RandomWeights:
     """
     config = replace(parse_config(family.small), mixers=mixers, dense_layers=())
     if not clock.on_gpu():
-        config = replace(config, nvfp4_experts=family.released.get("nvfp4_experts", config.nvfp4_experts))
         return RandomWeights.of(config)
     return _cut(replace(config, **family.released, sparse=config.sparse and replace(config.sparse, top_blocks=16)))
 

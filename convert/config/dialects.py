@@ -68,7 +68,6 @@ _M3: _Fixed = {
     "use_qk_norm": (True,),
     "qk_norm_type": ("per_head",),
     "attn_type_list": (),
-    "quantization_config": (),
 }
 _FIXED_BY_FAMILY: dict[Family, _Fixed] = {
     "hybrid": _BEFORE_M3 | _HYBRID,
@@ -77,14 +76,14 @@ _FIXED_BY_FAMILY: dict[Family, _Fixed] = {
 }
 
 
-def parse_config(raw: Mapping[str, Any]) -> ModelConfig:
+def parse_config(raw: Mapping[str, Any], quantization_files: Mapping[str, Mapping[str, Any]] = {}) -> ModelConfig:
     """Reads the contents of a `config.json`, refusing by name whatever the model would not compute faithfully."""
     outer = JsonObject(raw, "config.json")
     family = _family(outer)
-    quantization = parse_quantization(outer.section("quantization_config"))
     if family == "m3":
         outer.require("text_config")
     settings = outer.section("text_config") if family == "m3" else outer
+    quantization = parse_quantization(_quantization_config(outer, settings), quantization_files)
     for key, supported in (_FIXED | _FIXED_BY_FAMILY[family]).items():
         settings.only(key, *supported)
     since_m2 = family != "hybrid"
@@ -124,9 +123,7 @@ def parse_config(raw: Mapping[str, Any]) -> ModelConfig:
         expert_width=settings.integer("intermediate_size"),
         router="sigmoid" if since_m2 else "softmax",
         router_bias=settings.flag("use_routing_bias", since_m2),
-        weight_block=quantization.weight_block,
-        mx_scales=quantization.mx_scales,
-        nvfp4_experts=quantization.nvfp4_experts,
+        quantization=quantization,
     )
     return with_m3_settings(config, settings) if family == "m3" else config
 
@@ -177,6 +174,13 @@ def _family(settings: JsonObject) -> Family:
     if names[0] == "MiniMaxForCausalLM" and settings.get("scoring_func", "softmax") == "sigmoid":
         return "m2"
     return _FAMILIES[names[0]]
+
+
+def _quantization_config(outer: JsonObject, text: JsonObject) -> JsonObject:
+    key = "quantization_config"
+    if key in outer and key in text:
+        agreed({settings.describe(key): settings.get(key) for settings in (outer, text)})
+    return (outer if key in outer else text).section(key)
 
 
 def _tied_embeddings(outer: JsonObject, text: JsonObject) -> bool:

@@ -2,7 +2,7 @@
 
 import json
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, TypeVar
 
 from convert.errors import CheckpointError
@@ -17,6 +17,7 @@ class JsonObject:
         self._values = {key: value for key, value in values.items() if value is not None}
         self._file = file
         self._prefix = prefix
+        self._origins: dict[str, JsonObject] = {}
 
     def __contains__(self, key: str) -> bool:
         return key in self._values
@@ -40,7 +41,30 @@ class JsonObject:
         value = self.get(key, {})
         if not isinstance(value, Mapping):
             raise self.invalid(key, "must be an object")
-        return JsonObject(value, self._file, f"{self._prefix}{key}.")
+        origin = self._origins.get(key, self)
+        return JsonObject(value, origin._file, f"{origin._prefix}{key}.")
+
+    def sections(self, key: str) -> list["JsonObject"]:
+        values = self.get(key, [])
+        if not isinstance(values, list) or not all(isinstance(value, Mapping) for value in values):
+            raise self.invalid(key, "must be a list of objects")
+        return [JsonObject(value, self._file, f"{self._prefix}{key}[{at}].") for at, value in enumerate(values)]
+
+    def strings(self, key: str) -> list[str]:
+        values = self.get(key, [])
+        if not isinstance(values, list) or not all(isinstance(value, str) for value in values):
+            raise self.invalid(key, "must be a list of strings")
+        return values
+
+    def joined(self, other: "JsonObject", must_agree: Iterable[str]) -> "JsonObject":
+        """With the settings that only `other` has."""
+        for key in must_agree:
+            if key in self and key in other:
+                agreed({each.describe(key): each.get(key) for each in (self, other)})
+        first = self or other
+        both = JsonObject(other._values | self._values, first._file, first._prefix)
+        both._origins = {key: other for key in other if key not in self}
+        return both
 
     def integer(self, key: str, default: int | None = None, *, minimum: int = 1) -> int:
         value = self.get(key, default)
@@ -83,7 +107,8 @@ class JsonObject:
 
     def describe(self, key: str) -> str:
         value = json.dumps(self._values.get(key), default=repr)
-        return f"{self._file} sets {self._prefix}{key} to {value if len(value) <= 100 else value[:100] + '...'}"
+        origin = self._origins.get(key, self)
+        return f"{origin._file} sets {origin._prefix}{key} to {value if len(value) <= 100 else value[:100] + '...'}"
 
 
 def read_schedule(

@@ -3,6 +3,8 @@
 from dataclasses import dataclass
 from typing import Literal
 
+from convert.config.quantization.scheme import Quantization
+
 Mixer = Literal["lightning", "softmax", "sparse"]
 
 
@@ -68,12 +70,7 @@ class ModelConfig:
     router: Literal["softmax", "sigmoid"]
     router_bias: bool
 
-    weight_block: tuple[int, int] | None
-    """The rows and columns that share one scale in FP8 weights, or None if the config names no quantization."""
-    mx_scales: bool = False
-    """Whether those scales are MXFP8's: one byte each, meaning `2 ** (byte - 127)`."""
-    nvfp4_experts: bool = False
-    """Whether the routed experts may be NVFP4."""
+    quantization: Quantization | None = None
     name_prefix: str = ""
     """What precedes the text model's tensor names, in a checkpoint that also has a vision tower."""
 

@@ -54,9 +54,8 @@ def dense_model(outer: JsonObject, text: JsonObject, target: ModelConfig, width:
         raise text.invalid("num_key_value_heads", f"must divide num_attention_heads ({heads})")
     head_dim = text.integer("head_dim", target.hidden_size // heads)
     rotary_dim, theta = parse_rope(text, head_dim, default_theta=10000.0)
-    quantization = parse_quantization(
-        (outer if "quantization_config" in outer else text).section("quantization_config")
-    )
+    quantization = (outer if "quantization_config" in outer else text).section("quantization_config")
+    quantization.only("quant_method", "fp8", "mxfp8")
     llama = ModelConfig(
         vocab_size=target.vocab_size,
         hidden_size=target.hidden_size,
@@ -79,8 +78,7 @@ def dense_model(outer: JsonObject, text: JsonObject, target: ModelConfig, width:
         expert_width=0,
         router="softmax",
         router_bias=False,
-        weight_block=quantization.weight_block,
-        mx_scales=quantization.mx_scales,
+        quantization=parse_quantization(quantization),
         dense_layers=tuple(range(depth)),
         dense_width=width,
     )

@@ -12,7 +12,7 @@ from convert.config.model import ModelConfig
 from convert.drafts.base import DraftConfig
 from convert.drafts.dspark import DSparkConfig
 from convert.drafts.eagle3 import Eagle3Config
-from convert.drafts.weights import DraftWeights, check_draft_tensors, expected_parts, repeat_kv_heads
+from convert.drafts.weights import DraftWeights, check_draft_tensors, expected_draft_tensors, repeat_kv_heads
 from convert.errors import CheckpointError
 from convert.hf.bundled import BUNDLED
 from convert.hf.files import CONFIG_FILE, read_raw_config
@@ -38,7 +38,8 @@ class Draft:
 
     def splits_over(self, devices: int) -> bool:
         model = self.config.model
-        repeats = devices % model.num_kv_heads == 0 and model.head_dim % (model.weight_block or (1, 1))[0] == 0
+        heights = [scheme.block[0] for scheme in model.quantization.schemes] if model.quantization else []
+        repeats = devices % model.num_kv_heads == 0 and all(model.head_dim % height == 0 for height in heights)
         return model.num_heads % devices == 0 and (model.num_kv_heads % devices == 0 or repeats)
 
     def split(self, devices: int) -> Checkpoint:
@@ -80,9 +81,7 @@ def inspect_draft(
 
 
 def _from_config(config: DraftConfig) -> Draft:
-    return Draft(
-        config, {name: TensorSpec(part.shape, part.dtypes[0]) for name, part in expected_parts(config).items()}
-    )
+    return Draft(config, expected_draft_tensors(config))
 
 
 def _parse(method: str, raw: Mapping[str, object], target: ModelConfig) -> DraftConfig:

@@ -1,35 +1,34 @@
 """A draft's tensors, checked against its config and seen under their stored names."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Mapping
 
 import numpy as np
 
 from convert.drafts.base import DraftConfig
 from convert.errors import CheckpointError, first_few
 from convert.hf.shards import ShardTensor
-from convert.tensors import fp8
-from convert.tensors.specs import FLOATS, Index, Part, TensorSpec
-from convert.tensors.table import is_projection
+from convert.tensors.specs import BFLOAT16, Index, Part, TensorSpec
+from convert.tensors.table import quantized_tensors, weight_parts
 
-_FLOATS = tuple(sorted(FLOATS, key=str))  # bfloat16 first
+_INTEGERS = tuple(map(np.dtype, ("int64", "int32")))
 ID_OFFSETS = "d2t"
 """What turns each id of a draft's vocabulary into the target's."""
 
 
-def expected_parts(config: DraftConfig, names: Collection[str] | None = None) -> dict[str, Part]:
-    """For a checkpoint with these names or, with none, as the config implies."""
-    (required, optional), parts = config.shapes(), dict[str, Part]()
-    for name, shape in (required | {name: optional[name] for name in optional if name in (names or ())}).items():
-        if is_projection(name) and (config.model.weight_block if names is None else name + fp8.SCALE in names):
-            parts |= fp8.parts(config.model, name, shape)
-        else:
-            parts[name] = Part(shape, tuple(map(np.dtype, ("int64", "int32"))) if name == ID_OFFSETS else _FLOATS)
-    return parts
+def expected_draft_tensors(config: DraftConfig) -> dict[str, TensorSpec]:
+    shapes = config.shapes()[0]
+    plain = {name: TensorSpec(shapes[name], _INTEGERS[0] if name == ID_OFFSETS else BFLOAT16) for name in shapes}
+    return quantized_tensors(config.model, plain)
 
 
 def check_draft_tensors(config: DraftConfig, released: Mapping[str, ShardTensor]) -> dict[str, ShardTensor]:
     found = {config.stored_name(name): tensor for name, tensor in released.items()}
-    parts, remedy = expected_parts(config, found), "Check that its config and weights match."
+    (required, optional), specs = config.shapes(), {name: tensor.spec for name, tensor in found.items()}
+    parts, remedy = dict[str, Part](), "Check that its config and weights match."
+    for name, shape in (required | {name: optional[name] for name in optional if name in found}).items():
+        parts |= (
+            {name: Part(shape, _INTEGERS)} if name == ID_OFFSETS else weight_parts(config.model, name, shape, specs)
+        )
     if missing := [name for name in parts if name not in found]:
         raise CheckpointError(f"The draft lacks tensors that its config.json implies: {first_few(missing)}. {remedy}")
     if extra := [name for name in found if name not in parts and name not in config.unused]:

@@ -5,9 +5,8 @@ import logging
 import shutil
 from pathlib import Path
 
-from convert.config.dialects import parse_config
 from convert.errors import CheckpointError
-from convert.hf.files import CONFIG_FILE, read_raw_config
+from convert.hf.files import CONFIG_FILE, read_config
 from convert.hf.hub import Headers, local_folder, locate_subfolder
 from convert.hf.shards import INDEX_FILE
 from convert.io.files import StrPath
@@ -20,7 +19,7 @@ logger = logging.getLogger(__name__)
 
 def find_bundled(source: StrPath, folder: Path) -> Headers | None:
     """For a checkpoint that is to be copied, and was found at `folder`. The model itself does not need its draft."""
-    if not parse_config(read_raw_config(folder)).name_prefix:  # No family but M3 has one.
+    if not read_config(folder).name_prefix:  # No family but M3 has one.
         return None
     try:
         return locate_subfolder(source, folder, BUNDLED)

@@ -8,6 +8,7 @@ from functools import cache, partial
 from pathlib import Path
 from typing import Literal, NamedTuple
 
+from convert.config.quantization import QUANTIZATION_FILES
 from convert.errors import CheckpointError, first_few
 from convert.hf.code import read_code
 from convert.hf.files import COMPANION_FILES, CONFIG_FILE, read_raw_config
@@ -119,10 +120,12 @@ def _download(repository: Repository, check: Check, wanted: Literal["settings", 
     except Unreachable as outage:
         return _from_cache(repository, check, outage, with_weights=wanted != "settings")
 
-    repository.fetch(folder, repository.offered(folder, [CONFIG_FILE, INDEX_FILE]))
+    repository.fetch(folder, repository.offered(folder, [CONFIG_FILE, *QUANTIZATION_FILES, INDEX_FILE]))
     check(folder)
     shards = [] if wanted == "settings" else _absent_shards(folder)
-    offered = repository.offered(folder, [*COMPANION_FILES, *shards])
+    offered = repository.offered(
+        folder, [*(file for file in COMPANION_FILES if file not in QUANTIZATION_FILES), *shards]
+    )
     if missing := [shard for shard in shards if shard not in offered]:
         raise CheckpointError(
             f"{repository.name} on the Hub has no {first_few(missing)}. Use a model with safetensors weights."

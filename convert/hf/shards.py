@@ -159,6 +159,6 @@ def describe_tensor(path: Path, name: str, dtype: str, shape: list[int], offset:
     if dtype not in _DTYPES:
         raise CheckpointError(
             f"{name} in {path} has the dtype {dtype}, which is not supported. "
-            "Use a checkpoint in BF16, F16, F32, FP8 (F8_E4M3) blocks, MXFP8 or NVFP4."
+            "Use a checkpoint in BF16, F16 or F32, or one quantized to FP8 (F8_E4M3) or to 4 bits."
         )
     return ShardTensor(path, offset, TensorSpec(tuple(shape), np.dtype(_DTYPES[dtype])))

@@ -10,9 +10,9 @@ import numpy as np
 
 from convert.config.model import ModelConfig
 from convert.errors import CheckpointError
+from convert.tensors.names import is_projection
 from convert.tensors.shapes import weight_shapes
 from convert.tensors.specs import Index, TensorSpec
-from convert.tensors.table import is_projection
 from convert.tensors.weights import Weights
 
 LORA_A, LORA_B = "lora_a", "lora_b"

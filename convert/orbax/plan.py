@@ -6,24 +6,19 @@ from collections import defaultdict
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Literal
 
 from convert.config.generation import read_generation_config
-from convert.config.quantization import as_fp8
 from convert.hf.code import read_small_files
-from convert.hf.files import CONFIG_FILE, read_raw_config
+from convert.hf.files import with_quantization
 from convert.hf.hub import Headers
 from convert.hf.shards import ShardTensor
 from convert.hf.weights import HuggingFaceWeights, check_before_download
-from convert.io.files import encode_json
 from convert.orbax.journal import Recipe
 from convert.orbax.layout import METADATA_FILE, Layout
 from convert.orbax.reading import SET_ASIDE, STATE
-from convert.tensors.fp8 import QUANTIZATION_CONFIG
+from convert.quantizing.weights import QUANTIZERS, Quantize, QuantizedWeights
 from convert.tensors.specs import TensorSpec
-from convert.tensors.table import quantized_tensors
-
-Quantize = Literal["fp8"]
+from convert.tensors.weights import Weights
 
 _BLOCK_BYTES = 4096
 _SAMPLE_BYTES = 2**16
@@ -33,7 +28,7 @@ _SAMPLE_BYTES = 2**16
 class ArrayPlan:
     """A source whose names, shapes and dtypes are right, and the checkpoint that it makes."""
 
-    weights: HuggingFaceWeights
+    weights: Weights
     layouts: Mapping[str, Layout]
     """Each array, by its path within the checkpoint."""
     files: Mapping[str, bytes]
@@ -59,14 +54,14 @@ class ArrayPlan:
 def plan_arrays(headers: Headers, quantize: Quantize | None) -> ArrayPlan:
     origin = headers.folder
     config = check_before_download(origin)
-    weights = HuggingFaceWeights(headers.tensors, config)
+    weights: Weights = HuggingFaceWeights(headers.tensors, config)
     read_generation_config(origin)  # A fault here would otherwise surface only on loading the result.
-    tensors, files = weights.tensors, read_small_files(origin)
+    files = read_small_files(origin)
     if quantize:
-        tensors = quantized_tensors(as_fp8(config), tensors)
-        files[CONFIG_FILE] = encode_json(read_raw_config(origin) | {"quantization_config": QUANTIZATION_CONFIG})
+        weights = QuantizedWeights(weights, config, quantize)
+        files = with_quantization(files, QUANTIZERS[quantize].config)
 
-    layouts = choose_layouts(tensors, weights.set_aside)
+    layouts = choose_layouts(weights.tensors, weights.set_aside)
     digest = hashlib.sha256(b"".join(path.encode() + layouts[path].metadata() for path in sorted(layouts)))
     return ArrayPlan(weights, layouts, files, Recipe(quantize, fingerprints(headers), digest.hexdigest()))
 

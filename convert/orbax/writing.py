@@ -7,7 +7,7 @@ from concurrent.futures import Executor
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
@@ -17,8 +17,8 @@ from convert.orbax.journal import Journal
 from convert.orbax.layout import METADATA_FILE, Layout, Piece, checksum
 from convert.orbax.metadata import orbax_files
 from convert.orbax.plan import ArrayPlan, choose_layouts
-from convert.orbax.reading import write_manifest
-from convert.tensors.fp8 import SCALE, Quantizer
+from convert.orbax.reading import STATE, write_manifest
+from convert.quantizing.weights import QuantizedWeights
 from convert.tensors.specs import Index
 from convert.tensors.weights import Weights
 
@@ -109,20 +109,18 @@ def write_arrays(plan: ArrayPlan, journal: Journal, pool: Executor, progress: Pr
 
 def _by_source(plan: ArrayPlan) -> Iterator[list[str]]:
     """The arrays that each of the source's tensors becomes: itself, and its scales if it is being quantized."""
-    sources = plan.weights.tensors.keys() | plan.weights.set_aside.keys()
-    for path in plan.layouts:
-        if (name := path.partition("/")[2]) in sources:
-            is_quantized = path + SCALE in plan.layouts and name + SCALE not in sources
-            yield [path, path + SCALE] if is_quantized else [path]
+    quantized = plan.weights.scales if isinstance(plan.weights, QuantizedWeights) else {}
+    pairs = {f"{STATE}/{values}": f"{STATE}/{scales}" for values, scales in quantized.items()}
+    for path in filter(lambda path: path not in pairs.values(), plan.layouts):
+        yield [path, pairs[path]] if path in pairs else [path]
 
 
 def _arrays(plan: ArrayPlan, path: str, scales: str | None = None) -> list[ArrayWriter]:
     name, layouts = path.partition("/")[2], plan.layouts
-    read = partial(plan.weights.read, name)
     if scales is None:
-        return [ArrayWriter(path, layouts[path], read)]
-    quantizer = Quantizer(name, read, layouts[path].spec, layouts[scales].spec)
+        return [ArrayWriter(path, layouts[path], partial(plan.weights.read, name))]
+    quantizer = cast(QuantizedWeights, plan.weights).quantizer(name)
     return [
-        ArrayWriter(path, layouts[path], quantizer.read_weight),
+        ArrayWriter(path, layouts[path], quantizer.read_values),
         ArrayWriter(scales, layouts[scales], quantizer.read_scales),
     ]

@@ -12,10 +12,32 @@ _BUFFER = re.compile(r"model\.(layers\.\d+\.self_attn\.)?(slope_rate|(query|key|
 # transformers adds `model.` to those that it did not load from a file. A name becomes a folder's on conversion, so it
 # may hold no separator.
 _VISION = re.compile(r"(model\.)?(vision_tower|multi_modal_projector|patch_merge_mlp)(\.\w+)+", re.ASCII)
+_PROJECTION = re.compile(r".*\.(\w+_proj|output_gate|experts\.w\d)\.weight")
+_UNUSED_BY_QUANTIZED = re.compile(
+    r"model\.layers\.\d+(?!.*\.experts\.\D)(\.\w+)+\."
+    r"((input|input_global|output|prob_output|[qkv])_(scale|zero_point)|weight_shape)",
+    re.ASCII,
+)
+
+
+def is_projection(name: str) -> bool:
+    """Whether this weight is one of those that may be quantized or adapted: a projection, an MLP's or the experts'."""
+    return _PROJECTION.fullmatch(name) is not None
 
 
 def is_stacked(name: str) -> bool:
-    return ".experts." in name
+    return ".experts." in name and name == without_expert(name)
+
+
+def without_expert(name: str) -> str:
+    return re.sub(r"\.experts\.\d+\.", ".experts.", name)
+
+
+def module_spellings(name: str) -> list[str]:
+    """What a config's list of modules may call the one that has this weight. The first expert stands for them all."""
+    module = name.removesuffix(".weight").replace(".experts.", ".experts.0.")
+    endings = dict.fromkeys([module, module.replace("block_sparse_moe", "mlp")])
+    return [start + end for start in ("model.", "language_model.model.", "model.language_model.") for end in endings]
 
 
 def full_name(config: ModelConfig, name: str) -> str:
@@ -32,7 +54,12 @@ def released_names(config: ModelConfig, name: str) -> list[str]:
 
 
 def is_set_aside(config: ModelConfig, released_name: str) -> bool:
-    """Whether this is a buffer that the model computes afresh, in float32, or part of M3's vision tower."""
+    """Whether the model has no use for this tensor.
+
+    It computes buffers afresh, in float32. It does not quantize activations by stored scales, and its FP8 cache makes
+    its own.
+    """
     if config.name_prefix and _VISION.fullmatch(released_name):
         return True
-    return _BUFFER.fullmatch(released_name.removeprefix(config.name_prefix)) is not None
+    name = released_name.removeprefix(config.name_prefix)
+    return bool(_BUFFER.fullmatch(name) or (config.quantization and _UNUSED_BY_QUANTIZED.fullmatch(name)))

@@ -1,22 +1,18 @@
 """The shape and dtype of a tensor, as it is and as it may be."""
 
 import math
-from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import Self
 
 import ml_dtypes
 import numpy as np
 
-from convert.errors import CheckpointError
-
-FP8 = np.dtype(ml_dtypes.float8_e4m3fn)
-FLOATS = (np.dtype(np.float32), np.dtype(ml_dtypes.bfloat16), np.dtype(np.float16))
+FP8, BFLOAT16, FLOAT32 = np.dtype(ml_dtypes.float8_e4m3fn), np.dtype(ml_dtypes.bfloat16), np.dtype(np.float32)
+FLOATS = (FLOAT32, BFLOAT16, np.dtype(np.float16))
 BYTE = np.dtype(np.uint8)
 
 Index = tuple[slice, ...]
 """A box within a tensor: one slice for each axis."""
-ReadRows = Callable[[str, Index], np.ndarray]
-"""Reads a named tensor at these slices of its first axes, and the whole of the others."""
 
 
 @dataclass(frozen=True)
@@ -38,11 +34,14 @@ class Part:
     """Those it may have, the releases' first."""
     format: str | None = None
     """The format's name for messages, or None for a weight that is not quantized."""
+    optional: bool = False
 
+    def fits(self, spec: TensorSpec) -> bool:
+        """Files may leave out a last axis that has one entry, as of a scale for each row or for the whole matrix."""
+        return spec.dtype in self.dtypes and self.shape in (spec.shape, (*spec.shape, 1))
 
-def require_whole_groups(name: str, shape: tuple[int, ...], group: int, label: str) -> None:
-    if shape[-1] % group:
-        raise CheckpointError(
-            f"config.json gives {name} {shape[-1]} columns, but {label} needs a multiple of {group}. "
-            "Check that the config and weights match."
-        )
+    def stacked(self, *experts: int) -> Self:
+        return replace(self, shape=(*experts, *self.shape))
+
+    def unstacked(self) -> Self:
+        return replace(self, shape=self.shape[1:])

@@ -45,6 +45,11 @@ def whole(spec: TensorSpec) -> Index:
     return tuple(slice(0, size) for size in spec.shape)
 
 
+def read_rows(weights: Weights, name: str, index: Index) -> np.ndarray:
+    """A tensor at these slices of its first axes, and the whole of the others."""
+    return weights.read(name, (*index, *whole(weights.tensors[name])[len(index) :]))
+
+
 def fingerprint(weights: Weights) -> str:
     """All that an adapter of format 2 knows of its base: names, shapes, dtypes and a sample of the values."""
     names = sorted(weights.tensors)

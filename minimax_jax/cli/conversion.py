@@ -14,7 +14,7 @@ from rich.console import Console
 from convert import ConversionPlan, check_checkpoint, convert_checkpoint, export_checkpoint, plan_conversion
 from convert.io.space import format_size
 from convert.io.workers import Progress
-from convert.orbax.plan import Quantize
+from convert.quantizing.weights import Quantize
 from minimax_jax.cli.options import RevisionFlag, expand_flags
 from minimax_jax.errors import InputError
 
@@ -26,7 +26,9 @@ def convert(
     hub: RevisionFlag,
     source: Annotated[str, typer.Argument(help="A Hugging Face folder or a Hub id.", show_default=False)],
     destination: Annotated[str | None, typer.Argument(help="The folder to create.", show_default=False)] = None,
-    quantize: Annotated[Quantize | None, typer.Option(help="Store projections and experts as FP8 blocks.")] = None,
+    quantize: Annotated[
+        Quantize | None, typer.Option(help="fp8 for projections and experts, or int4 for routed experts.")
+    ] = None,
     dry_run: Annotated[
         bool, typer.Option("--dry-run", help="Check names, shapes and disk space from the headers, and write nothing.")
     ] = False,

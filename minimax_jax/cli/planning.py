@@ -39,7 +39,7 @@ def plan(
     model: Annotated[str, typer.Argument(help="A model's folder, its Hub id or its config.json.", show_default=False)],
     engine: PlanFlags,
     gpu: Annotated[str, typer.Option(help=f"One of {', '.join(GPUS)}.")] = "h100",
-    quantize: Annotated[str | None, typer.Option(help="fp8 plans for what convert --quantize fp8 makes.")] = None,
+    quantize: Annotated[str | None, typer.Option(help="fp8 or int4 plans for what convert makes with that.")] = None,
     compile_: Annotated[bool, typer.Option("--compile", help="Compile the real steps too. It needs no GPU.")] = False,
     as_json: Annotated[bool, typer.Option("--json", help="Print one JSON object.")] = False,
 ) -> None:

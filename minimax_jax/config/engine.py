@@ -23,6 +23,15 @@ LoadFormat = Literal["auto", "dummy"]
 KEY_VARIABLE = "MINIMAX_JAX_API_KEY"
 PARSERS = {"minimax": "M1", "minimax_m2": "M2", "minimax_m2_append_think": "M2", "minimax_m3": "M3"}
 """The reply format that each of vLLM's parsers reads."""
+QUANTIZATIONS = {
+    **dict.fromkeys(("fp8", "experts_int8"), ("fp8",)),
+    **dict.fromkeys(("awq", "awq_marlin"), ("awq",)),
+    **dict.fromkeys(("gptq", "gptq_marlin"), ("gptq",)),
+    **dict.fromkeys(("modelopt", "modelopt_fp4", "modelopt_mixed"), ("modelopt",)),
+    **{method: (method,) for method in ("auto-round", "compressed-tensors", "mxfp8", "quark")},
+    "moe_wna16": ("awq", "gptq"),
+}
+"""The values of `quant_method` that each of vLLM's names stands for."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -53,11 +62,11 @@ class SourceOptions(Options):
     tokenizer: StrPath | None = option(None, "A folder or a Hub id with the tokenizer.", "the model's")
     chat_template: StrPath | None = option(None, "A Jinja template, or its file.", "the tokenizer's")
     download_dir: StrPath | None = option(None, "Where downloads from the Hub go.", "the Hub's cache")
-    quantization: str | None = option(None, "fp8 quantizes on loading, and so does experts_int8.", "as stored")
+    quantization: str | None = option(None, "fp8 quantizes on loading. awq and the like only confirm.", "as stored")
 
     def __post_init__(self) -> None:
         if self.quantization is not None:
-            check_choice("quantization", self.quantization, ("fp8", "experts_int8"))
+            check_choice("quantization", self.quantization, QUANTIZATIONS)
 
 
 @dataclass(frozen=True, kw_only=True)

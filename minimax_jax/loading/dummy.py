@@ -14,16 +14,18 @@ from jaxtyping import Array, UInt32
 
 from convert.lora.adapters import is_adapter
 from convert.metadata import Metadata
-from convert.tensors.fp8 import SCALE
-from convert.tensors.nvfp4 import GLOBAL_SCALE, PACKED
-from convert.tensors.specs import FP8, TensorSpec
+from convert.tensors import forms
+from convert.tensors.specs import BYTE, FP8, TensorSpec
 
 _FP8_LIMIT = 448.0
-_NVFP4_RMS = 2.9  # of the sixteen codes, drawn evenly
+_FP4_RMS, _INT4_RMS = 2.9, 4.6  # of the sixteen codes, drawn evenly
 
 
 class RandomWeights(Metadata):
-    """Stands in for a checkpoint. Each matrix keeps the size of what it multiplies, so activations stay near 1."""
+    """Stands in for a checkpoint, and is read once it is `repacked`.
+
+    Each matrix keeps the size of what it multiplies, so activations stay near 1.
+    """
 
     def read(self, shardings: Mapping[str, jax.sharding.Sharding]) -> dict[str, Array]:
         return {
@@ -32,26 +34,35 @@ class RandomWeights(Metadata):
         }
 
     def _range(self, name: str) -> tuple[float, float]:
-        spec, matrix = self.tensors[name], name.rpartition(".")[0] + ".weight"
+        (module, _, part), spec = name.rpartition("."), self.tensors[name]
         if name.endswith("norm.weight"):
             return 0.8 - self.config.norm_offset, 1.2 - self.config.norm_offset
         if name.endswith("bias") or is_adapter(name):
             return -0.01, 0.01
-        if name.endswith(PACKED):
-            return 0, 256
-        if name.endswith(GLOBAL_SCALE):
-            divisor = _NVFP4_RMS * math.sqrt(2 * self.tensors[matrix + PACKED].shape[-1])
-            return divisor, 1.1 * divisor
-        if matrix + PACKED in self.tensors:
-            return 0.75, 1.25
-        bound = math.sqrt(3 / self.tensors[matrix].shape[-1])
-        if not name.endswith(SCALE):
-            return (-_FP8_LIMIT, _FP8_LIMIT) if spec.dtype == FP8 else (-bound, bound)
-        scale = bound / _FP8_LIMIT
-        if self.config.mx_scales:
-            exponent = 127 + math.floor(math.log2(scale))
-            return exponent, exponent + 2
-        return 0.75 * scale, 1.25 * scale
+        if packed := self.tensors.get(f"{module}.{forms.PACKED}"):
+            return self._packed_range(module, part, packed)
+        bound = math.sqrt(3 / self.tensors[f"{module}.weight"].shape[-1])
+        if part == forms.FP8_SCALE:
+            return _near(bound / _FP8_LIMIT, spec)
+        return (-_FP8_LIMIT, _FP8_LIMIT) if spec.dtype == FP8 else (-bound, bound)
+
+    def _packed_range(self, module: str, part: str, packed: TensorSpec) -> tuple[float, float]:
+        scales, columns = self.tensors[f"{module}.{forms.SCALE}"], 2 * packed.dtype.itemsize * packed.shape[-1]
+        size = (_INT4_RMS if packed.dtype == forms.INT4 else _FP4_RMS) * math.sqrt(columns)
+        return {
+            forms.PACKED: (0, 256**packed.dtype.itemsize),
+            forms.SCALE: _near(1 if scales.dtype == FP8 else 1 / size, scales),
+            forms.GLOBAL_SCALE: (size, 1.1 * size),
+            forms.ZERO_POINT: (7, 9),
+            forms.G_IDX: (0, scales.shape[-1]),
+        }[part]
+
+
+def _near(scale: float, spec: TensorSpec) -> tuple[float, float]:
+    if spec.dtype == BYTE:
+        exponent = 127 + math.floor(math.log2(scale))
+        return exponent, exponent + 2
+    return 0.75 * scale, 1.25 * scale
 
 
 @functools.partial(jax.jit, static_argnames=("spec", "sharding"))

@@ -16,11 +16,12 @@ from convert.checkpoint import Checkpoint, inspect_checkpoint
 from convert.hf.repository import downloading_to
 from convert.io.files import StrPath
 from convert.metadata import open_metadata
-from convert.tensors.fp8 import SCALE
-from convert.tensors.specs import TensorSpec
+from convert.tensors.forms import FP8_SCALE
+from convert.tensors.repacking import Repacking
+from convert.tensors.specs import BYTE, TensorSpec
 from minimax_jax.config.declaring import takes
 from minimax_jax.config.dtypes import model_dtype
-from minimax_jax.config.engine import Limits, LoadOptions, SourceOptions
+from minimax_jax.config.engine import QUANTIZATIONS, Limits, LoadOptions, SourceOptions
 from minimax_jax.config.speculation import SpeculativeConfig
 from minimax_jax.distributed import ALONE, Hosts
 from minimax_jax.engine.sizing import Capacity, fit, usable_memory
@@ -62,7 +63,7 @@ class PreparedModel:
         config, tensors, options = self.source.config, self.source.tensors, self.options
         mesh = make_mesh(config, options.tensor_parallel_size, options.expert_parallel_size)
         model = describe_model(config, tensors, mesh, options)
-        if unread := sorted(tensors.keys() - named_weights(model).keys()):
+        if unread := sorted(self.source.repacked().tensors.keys() - named_weights(model).keys()):
             raise CheckpointError(f"The checkpoint holds {unread[0]}, which this model has no use for.")
         if self.layers:
             model.layers = nnx.List(list(model.layers)[: self.layers])
@@ -117,9 +118,7 @@ def prepare(
     options = for_device(options, jax.devices()[0].device_kind)
 
     def check(source: Source, hosts: Hosts = ALONE, *rest: Any) -> PreparedModel:
-        if files.quantization and (source.config.weight_block is None or source.config.mx_scales):
-            source = source.quantized()
-        prepared = PreparedModel(source, options, limits, hosts, layers, *rest)
+        prepared = PreparedModel(_as_named(source, files.quantization), options, limits, hosts, layers, *rest)
         _ = prepared.capacity or prepared.describe()
         return prepared
 
@@ -142,6 +141,17 @@ def prepare(
     return check(source, hosts, tokenizer, speculation)
 
 
+def _as_named(source: Source, quantization: str | None) -> Source:
+    """vLLM's names for a method only confirm the checkpoint's, but FP8 can be made on loading."""
+    stored = source.config.quantization and source.config.quantization.method
+    if quantization is None or stored in QUANTIZATIONS[quantization]:
+        return source
+    if "fp8" in QUANTIZATIONS[quantization]:
+        return source.quantized()
+    found = f"was quantized by {stored}" if stored else "is not quantized"
+    raise InputError(f"quantization is {quantization}, but the checkpoint {found}. Leave quantization out.")
+
+
 @takes(LoadOptions)
 def load(path: StrPath, **options: Any) -> MiniMax:
     """Load an Orbax folder, a Hugging Face folder or a Hub id as a Flax module. Each device reads only its slice."""
@@ -152,7 +162,9 @@ def describe_model(
     config: ModelConfig, tensors: Mapping[str, TensorSpec], mesh: AnyMesh, options: LoadOptions
 ) -> MiniMax:
     """The model with a shape, dtype and sharding in place of each weight: enough to size it and to compile it."""
-    if options.fp8_activations and (config.mx_scales or not any(name.endswith(SCALE) for name in tensors)):
+    tensors = Repacking(config, tensors).tensors
+    fp8_scales = {spec.dtype for name, spec in tensors.items() if name.endswith(FP8_SCALE)}
+    if options.fp8_activations and (BYTE in fp8_scales or not fp8_scales):
         raise InputError(
             "fp8_activations needs weights in FP8 blocks, and this model has none. Leave it out, or convert a "
             "bfloat16 checkpoint with --quantize fp8."

@@ -44,8 +44,9 @@ def load_weights(model: MiniMax, checkpoint: Source, tokenizer: Tokenizer | None
         mesh.size,
         ways(mesh, "experts"),
     )
+    repacked = checkpoint.repacked()
     for (group, *place), names in itertools.groupby(list(variables), key=lambda name: name.split(".")[:2]):
-        read_variables(checkpoint, {name: variables.pop(name) for name in names}, mesh)
+        read_variables(repacked, {name: variables.pop(name) for name in names}, mesh)
         if for_engine and group == "layers":
             fuse(model.layers[int(place[0])])
     model.vocabulary = _find_vocabulary(model, tokenizer, stop_tokens(checkpoint, tokenizer))

@@ -4,6 +4,7 @@ Each device joins its own slices, so the joined matrix is split over all devices
 """
 
 import functools
+import itertools
 from collections.abc import Callable
 from typing import Any, TypeVar
 
@@ -29,26 +30,37 @@ def fused(module: Module) -> Module:
 
 
 def fuse(module: nnx.Module) -> None:
-    """In place. Matrices that have an adapter, or that differ in format, stay apart."""
+    """In place. Each run of matrices in one format is joined, so a plain indexer stays apart from quantized heads."""
     for _, mixer in list(nnx.iter_modules(module)):
-        if isinstance(mixer, Projections) and len(mixer.projections) > 1:
-            parts = [getattr(mixer, name) for name in mixer.projections]
-            if len(set(map(_format, parts))) == 1 and not parts[0].adapted and parts[0].format != "nvfp4":
-                for name in mixer.projections:
-                    delattr(mixer, name)
-                mixer.joined_proj, mixer.projections = _join(parts), ("joined_proj",)
+        if isinstance(mixer, Projections):
+            runs = itertools.groupby(mixer.projections, key=lambda name: _format(getattr(mixer, name)) or name)
+            mixer.projections = tuple(_join_in(mixer, names) for names in [list(run) for _, run in runs])
 
 
-def _format(part: Linear) -> tuple[Any, ...]:
-    if part.format != "fp8":
-        return part.format, part.adapted
-    values, scales = part.weight, part.weight_scale_inv
-    return part.format, part.adapted, scales.dtype, values.shape[0] // scales.shape[0], scales.shape[1]
+def _format(part: Linear) -> tuple[Any, ...] | None:
+    """None for a matrix that cannot be joined: it has an adapter, or something that holds for all its rows."""
+    if part.adapted or {"divisor", "g_idx"} & dict(part.quantized).keys():
+        return None
+    values, *rest = tensors = [getattr(part, name) for name in _tensors(part)]
+    return *(each.dtype for each in tensors), *((values.shape[0] // each.shape[0], each.shape[1]) for each in rest)
+
+
+def _tensors(part: Linear) -> list[str]:
+    return [name for _, name in part.quantized] or ["weight"]
+
+
+def _join_in(mixer: Projections, names: list[str]) -> str:
+    if len(names) == 1:
+        return names[0]
+    setattr(mixer, joined := f"joined_{names[0]}", _join([getattr(mixer, name) for name in names]))
+    for name in names:
+        delattr(mixer, name)
+    return joined
 
 
 def _join(parts: list[Linear]) -> Linear:
     joined = jax.tree.map(lambda array: array, parts[0])
-    for name in ("weight", "weight_scale_inv")[: 1 + (joined.format == "fp8")]:
+    for name in _tensors(joined):
         variables = [getattr(part, name) for part in parts]
         arrays = [variable.get_value() for variable in variables]
         mesh = arrays[0].sharding.mesh

@@ -9,9 +9,11 @@ import math
 from collections.abc import Sequence
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax import lax
 from jax.sharding import AbstractMesh, Mesh, NamedSharding, PartitionSpec
+from jax.typing import DTypeLike
 from jaxtyping import Array, Int
 
 from convert.config.model import ModelConfig
@@ -56,6 +58,11 @@ def device_count() -> int:
 def sum_over_devices(x: Array) -> Array:
     """Inside `shard_map`: add up every device's part of a result."""
     return lax.psum(x, MESH_AXES) if device_count() > 1 else x
+
+
+def dtype_of_sums(dtype: DTypeLike) -> jnp.dtype:
+    """That in which a sublayer's parts travel. bfloat16 halves the traffic, but M2.7's would overflow float16."""
+    return jnp.dtype(dtype if dtype == jnp.bfloat16 else jnp.float32)
 
 
 def make_mesh(

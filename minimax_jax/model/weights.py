@@ -57,9 +57,8 @@ class Blueprint:
                 )
         return kind(self._describe(shape, dtype, axes), axes=axes)
 
-    def declare_scales(self, values: nnx.Variable, block: tuple[int, int] | None, dtype: DTypeLike) -> Scales:
+    def declare_scales(self, values: nnx.Variable, block: tuple[int, int], dtype: DTypeLike) -> Scales:
         """The scales of quantized values, with blocks made finer wherever a device's slice would cut one."""
-        assert block is not None
         shape, axes = values.shape, values.axes
         local = sharding(self.mesh, axes).shard_shape(shape)
         fine = tuple(map(math.gcd, block, local[-2:]))

@@ -7,9 +7,8 @@ from dataclasses import dataclass, field, replace
 from jax.sharding import AbstractMesh
 
 from convert.config.model import ModelConfig
-from convert.config.quantization import as_fp8
+from convert.quantizing.weights import QUANTIZERS, quantized_config, requantized_tensors
 from convert.tensors.specs import TensorSpec
-from convert.tensors.table import expected_tensors
 from minimax_jax.config.engine import Limits, LoadOptions
 from minimax_jax.engine.sizing import Capacity, DoesNotFit, fit
 from minimax_jax.engine.speculation.proposer import Proposer
@@ -68,9 +67,9 @@ class Deployment:
     def describe(self, mesh: AnyMesh) -> MiniMax:
         config, tensors = self.config, self.tensors
         if self.quantize is not None:
-            check_choice("quantize", self.quantize, ["fp8"])
-            config = as_fp8(config)
-            tensors = expected_tensors(config, tensors["embed_tokens.weight"].dtype)
+            check_choice("quantize", self.quantize, QUANTIZERS)
+            tensors = requantized_tensors(config, tensors, self.quantize)
+            config = quantized_config(config, self.quantize)
         return describe_model(config, tensors, mesh, self.options)
 
     def on(self, count: int) -> "Deployment":

@@ -2,10 +2,14 @@
 
 import math
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import dataclass, replace
 
+from convert.errors import CheckpointError
+from convert.quantizing.weights import QUANTIZERS, can_quantize
 from convert.tensors.shapes import weight_shapes
 from minimax_jax.engine.sizing import Capacity, footprint
+from minimax_jax.errors import InputError
 from minimax_jax.model.cache import bytes_per_device
 from minimax_jax.model.sharding import ways
 from minimax_jax.planning.deployment import Deployment
@@ -112,8 +116,9 @@ def _alternatives(asked: Deployment) -> Iterator[Alternative]:
 
     more = asked.on_fewest()
     changes = {f"--tensor-parallel-size {more.options.tensor_parallel_size}": more}
-    if asked.model.config.weight_block is None:
-        changes["--quantize fp8"] = replace(asked, quantize="fp8")
+    for method in QUANTIZERS:
+        if method != asked.quantize and can_quantize(asked.config, method):
+            changes[f"--quantize {method}"] = replace(asked, quantize=method)
     if asked.limits.max_model_len and (shorter := limited(max_model_len=None)).capacity:
         changes[f"--max-model-len {shorter.capacity.max_model_len}"] = shorter
     changes["--kv-cache-dtype fp8"] = limited(kv_cache_dtype="fp8")
@@ -121,5 +126,6 @@ def _alternatives(asked: Deployment) -> Iterator[Alternative]:
     changes["--gpu-memory-utilization 0.95"] = limited(gpu_memory_utilization=0.95)
     changes |= {f"--gpu {name}": replace(asked, gpu_name=name) for name in GPUS if GPUS[name].memory > asked.gpu.memory}
     for flags, changed in changes.items():
-        if changed.capacity:
-            yield Alternative(flags=flags, max_model_len=changed.capacity.max_model_len)
+        with suppress(CheckpointError, InputError):  # The model's sizes may not suit a format.
+            if changed.capacity:
+                yield Alternative(flags=flags, max_model_len=changed.capacity.max_model_len)

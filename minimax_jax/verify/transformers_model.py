@@ -22,6 +22,7 @@ from convert.hf.shards import read_weight_map
 from convert.orbax.reading import is_orbax
 from convert.tensors.names import is_stacked, released_names
 from minimax_jax.verify.checks.slopes import exact_slopes
+from minimax_jax.verify.dequantizing import Tensors, dequantize, read_settings
 from minimax_jax.verify.recording import Positions
 from minimax_jax.verify.trace import Trace
 from minimax_jax.verify.variants import read_whole
@@ -37,7 +38,6 @@ Weights = dict[str, torch.Tensor]
 
 _VISION = ("model.vision_tower.", "model.multi_modal_projector.")
 _TEXT_TENSOR = re.compile(r"(language_model\.)?(lm_head|(model\.)?(embed_tokens|norm|layers\.(?P<layer>\d+)))\.")
-_E2M1 = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6, -0.0, -0.5, -1, -1.5, -2, -3, -4, -6])
 _RESIDUAL_KEYS = {"linear_attention": "linear_attn", "full_attention": "full_attn", "mlp": "mlp"}
 
 
@@ -53,8 +53,9 @@ def load_model(folder: Path, layers: int | None = None) -> Any:
         match = _TEXT_TENSOR.match(name)
         return match is not None and int(match["layer"] or 0) < layers
 
-    weights = (_read_orbax if is_orbax(folder) else _read_safetensors)(folder, wanted)
-    _dequantize(weights, raw.pop("quantization_config", None))
+    inner, outer = (section.pop("quantization_config", None) for section in (text, raw))
+    read, settings = _read_orbax if is_orbax(folder) else _read_safetensors, read_settings(folder, outer or inner)
+    weights = {name: torch.from_numpy(each) for name, each in dequantize(read(folder, wanted), settings).items()}
     for module in [name.removesuffix(".lora_a") for name in weights if name.endswith(".lora_a")]:
         weights[f"{module}.weight"] += weights.pop(f"{module}.lora_b") @ weights.pop(f"{module}.lora_a")
     if "text_config" in raw:
@@ -91,41 +92,28 @@ def _keep_first(text: Raw, layers: int, depth: int) -> None:
                 section[key] = value[:layers]
 
 
-def _read_safetensors(folder: Path, wanted: Callable[[str], bool]) -> Weights:
-    weights: Weights = {}
+def _read_safetensors(folder: Path, wanted: Callable[[str], bool]) -> Tensors:
+    weights: Tensors = {}
     index = read_weight_map(folder)
     for shard in set(index.values()) if index else {"model.safetensors"}:
         with safetensors.safe_open(folder / shard, "pt") as file:
             names = [name for name in index if index[name] == shard] if index else file.keys()
-            weights |= {name: file.get_tensor(name).float() for name in filter(wanted, names)}
+            for name in filter(wanted, names):
+                tensor = file.get_tensor(name)
+                weights[name] = (tensor.float() if tensor.is_floating_point() else tensor).numpy()
     return weights
 
 
-def _read_orbax(folder: Path, wanted: Callable[[str], bool]) -> Weights:
-    weights: Weights = {}
+def _read_orbax(folder: Path, wanted: Callable[[str], bool]) -> Tensors:
+    weights: Tensors = {}
     checkpoint = open_checkpoint(folder)
     for name in filter(wanted, checkpoint.tensors):
-        values = torch.from_numpy(read_whole(checkpoint, name).astype(np.float32))
+        values = read_whole(checkpoint, name)
+        values = values if values.dtype.kind in "iu" else values.astype(np.float32)
         weights |= dict(
             zip(released_names(checkpoint.config, name), values if is_stacked(name) else [values], strict=True)
         )
     return weights
-
-
-def _dequantize(weights: Weights, quantization: Any) -> None:
-    for name in [name for name in weights if name.endswith("_scale_inv")]:
-        rows, columns = quantization["weight_block_size"]
-        scales = weights.pop(name).repeat_interleave(rows, 0).repeat_interleave(columns, 1)
-        if quantization["quant_method"] == "mxfp8":
-            scales = torch.exp2(scales - 127)
-        weight = weights[name.removesuffix("_scale_inv")]
-        weight *= scales[: weight.shape[0], : weight.shape[1]]
-    for matrix in [name.removesuffix(".weight_packed") for name in weights if name.endswith(".weight_packed")]:
-        packed = weights.pop(f"{matrix}.weight_packed").long()
-        values = _E2M1[torch.stack([packed % 16, packed // 16], dim=-1).flatten(1)]
-        scales = weights.pop(f"{matrix}.weight_scale").repeat_interleave(16, 1)
-        weights[f"{matrix}.weight"] = values * scales / weights.pop(f"{matrix}.weight_global_scale")
-        weights.pop(f"{matrix}.input_global_scale", None)
 
 
 def _build(model_class: Any, config: Any, weights: Weights, may_lack: tuple[str, ...]) -> Any:

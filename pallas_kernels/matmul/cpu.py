@@ -68,12 +68,12 @@ def _multiply(x: Float[Array, "rows in"], weight: Weight, pick: Callable[[Array]
     (rows, columns), out = x.shape, weight.shape[-2]
     x = lax.optimization_barrier(x.astype(jnp.float32))
     if not isinstance(weight, QuantizedWeight):
-        ranges = _divisor(columns // math.gcd(columns, 8), _PLAIN_RANGES)
+        ranges = largest_divisor(columns // math.gcd(columns, 8), _PLAIN_RANGES)
         terms = x.reshape(rows, 1, ranges, -1) * numbers(weight).reshape(-1, out, ranges, columns // ranges)
         return _add_up(terms, 2).sum(-1)
 
     height, lanes = weight.block[0], math.gcd(weight.block[1], _LANES)
-    ranges = _divisor(columns // lanes, _SCALED_RANGES)
+    ranges = largest_divisor(columns // lanes, _SCALED_RANGES)
     by_range = (ranges, columns // lanes // ranges)
     scales = lax.optimization_barrier(numbers(weight.scales).repeat(weight.block[1] // lanes, axis=-1))
     values = e4m3_values(bits(weight.values)).reshape(-1, out // height, height, *by_range, lanes)
@@ -81,7 +81,7 @@ def _multiply(x: Float[Array, "rows in"], weight: Weight, pick: Callable[[Array]
     return _add_up(terms, 3).reshape(rows, out, -1).sum(-1)
 
 
-def _divisor(number: int, most: int) -> int:
+def largest_divisor(number: int, most: int) -> int:
     return max(each for each in range(1, most + 1) if number % each == 0)
 
 

@@ -1,5 +1,7 @@
 """Products that accumulate in float32 and never round their result."""
 
+import functools
+import math
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -42,8 +44,25 @@ def low_rank(x: Float[Array, "rows in"], weight: AdaptedWeight) -> Float32[Array
 
 
 def _dot(x: Float[Array, "rows in"], weight: Array | QuantizedWeight) -> Float32[Array, "rows out"]:
-    dtype = _product_dtype(x, weight)
-    return _product(x.astype(dtype), dequantize(weight, dtype))
+    x = x.astype(_product_dtype(x, weight))
+    if not isinstance(weight, QuantizedWeight) or weight.packing == 1 or math.prod(weight.shape) <= _most_widened():
+        return _product(x, dequantize(weight, x.dtype))
+    rows, columns = weight.shape
+    height = cpu.largest_divisor(rows, max(_most_widened() // columns, 1))
+
+    @jax.checkpoint  # or the backward pass would keep every tile
+    def multiply(x: Array, first: Array) -> Array:
+        cut = functools.partial(lax.dynamic_slice_in_dim, start_index=first, slice_size=height)
+        values, scales, zeros = jax.tree.map(cut, (weight.values, weight.scales, weight.zeros))
+        return _product(x, dequantize(weight._replace(values=values, scales=scales, zeros=zeros), x.dtype))
+
+    return lax.map(functools.partial(multiply, x), jnp.arange(0, rows, height)).swapaxes(0, 1).reshape(len(x), rows)
+
+
+@with_cpu_form(lambda: 2**20)
+def _most_widened() -> int:
+    """The values of a 4-bit matrix that are widened at once. They stay in the cache, and on a GPU make few launches."""
+    return 2**23
 
 
 @with_cpu_form(cpu.product_dtype)

@@ -3,10 +3,11 @@
 import math
 from typing import NamedTuple
 
+import jax
 import jax.numpy as jnp
 from jax import lax
 from jax.typing import DTypeLike
-from jaxtyping import Array, Float, Float32, Int8, Shaped, UInt8
+from jaxtyping import Array, Float, Float32, Int8, Int32, Shaped, UInt8
 
 from pallas_kernels.dispatch import with_cpu_form
 
@@ -23,16 +24,28 @@ class QuantizedWeight(NamedTuple):
         FP8 blocks   values float8_e4m3fn               scales float32
         MXFP8        values float8_e4m3fn               scales float8_e8m0fnu, which holds a power of two
         NVFP4        values uint8, two E2M1 codes each  scales float8_e4m3fn, and a divisor for the whole matrix
+        MXFP4        values uint8, two E2M1 codes each  scales float8_e8m0fnu
+        int4         values uint16, four codes each     scales of 16 or 32 bits, which multiply a code less its zero
+
+    Codes are in column order from the lowest nibble up.
     """
 
     values: Shaped[Array, "*groups out stored_in"]
     scales: Float[Array, "*groups out_blocks in_blocks"]
     divisor: Float32[Array, "*groups 1"] | None = None
+    zeros: UInt8[Array, "*groups out in_blocks"] | None = None
+    """Without them, int4's zero is 8."""
+    g_idx: Int32[Array, "*groups in"] | None = None
+    """For int4 in act-order, whose blocks are scattered: the one that each column is in."""
+
+    @property
+    def packing(self) -> int:
+        """The codes in each of `values`."""
+        return 2 * self.values.dtype.itemsize if jnp.issubdtype(self.values.dtype, jnp.integer) else 1
 
     @property
     def shape(self) -> tuple[int, ...]:
-        *leading, columns = self.values.shape
-        return (*leading, 2 * columns if self.values.dtype == jnp.uint8 else columns)
+        return (*self.values.shape[:-1], self.packing * self.values.shape[-1])
 
     @property
     def block(self) -> tuple[int, int]:
@@ -56,13 +69,15 @@ Weight = Array | QuantizedWeight | AdaptedWeight
 
 
 def format_of(weight: Weight) -> str:
-    """One of the three names in `QuantizedWeight`, or a plain weight's dtype."""
+    """One of the names in `QuantizedWeight`, or a plain weight's dtype."""
     if isinstance(weight, AdaptedWeight):
         return format_of(weight.base)
     if not isinstance(weight, QuantizedWeight):
         return weight.dtype.name
+    if weight.values.dtype == jnp.uint16:
+        return "int4"
     if weight.values.dtype == jnp.uint8:
-        return "NVFP4"
+        return "MXFP4" if weight.divisor is None else "NVFP4"
     return "MXFP8" if weight.scales.dtype == jnp.float8_e8m0fnu else "FP8 blocks"
 
 
@@ -94,14 +109,20 @@ def dequantize(weight: Array | QuantizedWeight, dtype: DTypeLike) -> Float[Array
     """The weight as ordinary numbers. Quantized weights are constants to differentiation."""
     if not isinstance(weight, QuantizedWeight):
         return weight.astype(dtype)
-    values, scales, divisor = lax.stop_gradient(weight)
-    if values.dtype == jnp.float8_e4m3fn:
-        values = _upcast_e4m3(values)
-    values = _unpack(values) if values.dtype == jnp.uint8 else values.astype(jnp.float32)
+    values, scales, divisor, zeros, g_idx = weight = lax.stop_gradient(weight)
     scales = scales.astype(jnp.float32) if divisor is None else scales.astype(jnp.float32) / divisor[..., None]
+    if g_idx is not None:
+        scales, zeros = jax.tree.map(lambda each: jnp.take_along_axis(each, g_idx[..., None, :], -1), (scales, zeros))
+    if weight.packing > 1:
+        codes = values[..., None] >> 4 * jnp.arange(weight.packing, dtype=values.dtype) & 15
+        values = codes if values.dtype == jnp.uint16 else _e2m1_values(codes)
+    elif values.dtype == jnp.float8_e4m3fn:
+        values = _upcast_e4m3(values)
     *groups, rows, columns = scales.shape
-    blocks = values.reshape(*groups, rows, values.shape[-2] // rows, columns, -1)
-    return (blocks * scales[..., :, None, :, None]).reshape(values.shape).astype(dtype)
+    blocks = values.astype(jnp.float32).reshape(*groups, rows, weight.shape[-2] // rows, columns, -1)
+    if format_of(weight) == "int4":
+        blocks -= 8 if zeros is None else zeros[..., :, None, :, None]
+    return (blocks * scales[..., :, None, :, None]).reshape(weight.shape).astype(dtype)
 
 
 @with_cpu_form(lambda values: e4m3_values(lax.bitcast_convert_type(values, jnp.int8)))
@@ -120,9 +141,8 @@ def e4m3_values(codes: Int8[Array, "*shape"]) -> Float32[Array, "*shape"]:
     return lax.bitcast_convert_type(bits, jnp.float16).astype(jnp.float32) * 256
 
 
-def _unpack(packed: UInt8[Array, "*rows half"]) -> Float32[Array, "*rows 2*half"]:
-    """The low nibble comes first. Codes 0 to 7 are 0, 0.5, 1, 1.5, 2, 3, 4 and 6, and bit 3 is the sign."""
-    codes = jnp.stack([packed & 15, packed >> 4], axis=-1).reshape(*packed.shape[:-1], -1)
+def _e2m1_values(codes: UInt8[Array, "*shape"]) -> Float32[Array, "*shape"]:
+    """Codes 0 to 7 are 0, 0.5, 1, 1.5, 2, 3, 4 and 6, and bit 3 is the sign."""
     size = (codes & 7).astype(jnp.float32)
     size = jnp.select([size <= 4, size <= 6], [size / 2, size - 2], 6.0)
     return jnp.where(codes >= 8, -size, size)

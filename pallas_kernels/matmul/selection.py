@@ -39,10 +39,18 @@ def select_kernels(
     """Resolve `kernels` for a product with one matrix, or with an MLP's three."""
     formats = " and ".join(sorted(set(map(format_of, weights))))
     op = f"the product of {'FP8' if fp8_activations else x.dtype} activations and {formats}"
-    matrices = tuple((format_of(each), *each.shape[-2:], getattr(each, "block", ())) for each in weights)
+    matrices = tuple(map(_description, weights))
     shapes = x.dtype.name, matrices, fp8_activations, activation and dataclasses.astuple(activation), routing
     check = Check(op, _sample, shapes, step_size(x.shape[0])[:1])
     return dispatch.select(check, kernels, _obstacle(x.dtype, weights, fp8_activations))
+
+
+def _description(weight: Weight) -> tuple[Any, ...]:
+    """The arguments of `random_matrix` for one like it."""
+    plain = format_of(weight), *weight.shape[-2:]
+    if not isinstance(weight, QuantizedWeight):
+        return plain
+    return *plain, weight.block, weight.scales.dtype.name, weight.zeros is not None
 
 
 def _obstacle(dtype: jnp.dtype, weights: Sequence[Weight], fp8_activations: bool) -> str | None:
@@ -59,8 +67,10 @@ def _obstacle(dtype: jnp.dtype, weights: Sequence[Weight], fp8_activations: bool
         if not isinstance(weight, QuantizedWeight):
             if weight.dtype != dtype:
                 return f"the kernel cannot multiply {dtype} activations by {weight.dtype} weights"
-        elif weight.values.dtype not in (jnp.float8_e4m3fn, jnp.uint8):
+        elif weight.values.dtype not in (jnp.float8_e4m3fn, jnp.uint8, jnp.uint16):
             return f"the kernel cannot dequantize {weight.values.dtype}"
+        elif weight.g_idx is not None:
+            return "the kernel takes no weights in act-order"
         elif not _takes_blocks(weight, fp8_activations):
             return f"the kernel does not take {format_of(weight)} whose blocks are {list(weight.block)}"
     return None
@@ -70,7 +80,12 @@ def _takes_blocks(weight: QuantizedWeight, fp8_activations: bool) -> bool:
     rows, columns = weight.block
     if weight.scales.dtype == jnp.float32 and rows % SLAB == 0 and columns % CHUNK == 0:
         return True
-    return not fp8_activations and rows == 1 and columns in (16, 32)
+    # A group's codes must fill a tile of registers, which is 8 wide.
+    return (
+        not fp8_activations
+        and rows == 1
+        and (columns % CHUNK == 0 or (columns in (16, 32) and columns >= 8 * weight.packing))
+    )
 
 
 def _sample(
@@ -84,9 +99,8 @@ def _sample(
 ) -> list[jax.Array]:
     ops, x = implementation(choice), whole_numbers(0, (tokens, matrices[0][2]), dtype)
     count, total, chosen = routing or (None, 0, 0)
-    weights = [
-        _random_weight(seed, count, *each[:3], tuple(each[3]), fp8_activations) for seed, each in enumerate(matrices)
-    ]
+    frozen = (tuple(tuple(part) if isinstance(part, list) else part for part in each) for each in matrices)
+    weights = [_random_weight(seed, count, each, fp8_activations) for seed, each in enumerate(frozen)]
     if activation is None:
         return [
             jax.jit(ops.linear, static_argnums=(2, 3))(x, *weights, fp8_activations, each) for each in (False, True)
@@ -102,11 +116,9 @@ def _sample(
     return [jax.jit(ops.routed_mlp, static_argnums=(4, 5, 6, 7))(*arrays, *settings)]
 
 
-@functools.partial(jax.jit, static_argnums=range(1, 7))
-def _random_weight(
-    seed: int, count: int | None, name: str, rows: int, columns: int, block: tuple[int, ...], whole: bool
-) -> Weight:
+@functools.partial(jax.jit, static_argnums=(1, 2, 3))
+def _random_weight(seed: int, count: int | None, description: tuple[Any, ...], whole: bool) -> Weight:
     """`whole` rounds FP8 values to whole numbers, so that both versions' sums are exact and their activations alike."""
-    stack = random_stack(jax.random.key(seed), count or 1, name, rows, columns, block)
+    stack = random_stack(jax.random.key(seed), count or 1, *description)
     stack = jax.tree.map(lambda array: jnp.round(array) if whole and array.itemsize == 1 else array, stack)
     return stack if count else jax.tree.map(lambda array: array[0], stack)

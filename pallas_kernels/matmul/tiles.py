@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from pallas_kernels import dispatch
 from pallas_kernels.common.tuning import tunable
-from pallas_kernels.matmul.quantized import AdaptedWeight, QuantizedWeight, Weight, activation_group
+from pallas_kernels.matmul.quantized import AdaptedWeight, QuantizedWeight, Weight, activation_group, format_of
 
 SLAB = 64  # rows of a weight in one wgmma
 CHUNK = 64  # columns of a slab that are dequantized at once
@@ -33,6 +33,7 @@ class Tiles:
     # Coprime with the SMs of every Hopper GPU (78, 114 and 132), or blocks would idle.
     band: int = tunable(7, among=(1, 5, 7, 17), timed_by="matmul prefill")
     row_bytes: int = tunable(256, among=(128, 256), timed_by="matmul decode")  # of a weight, in a small tile's step
+    int4_columns: int = tunable(256, among=(128, 256), timed_by="matmul decode")  # in a small tile's step
     most_stages: int = tunable(8, among=(2, 4, 8), timed_by="matmul decode")
     least_split: int = tunable(512, among=(256, 512, 1024), timed_by="matmul decode")  # columns
 
@@ -64,8 +65,10 @@ class Tiles:
         values = weight.values if isinstance(weight, QuantizedWeight) else weight
         weight_bytes = values.dtype.itemsize * values.shape[-1] / columns
         small = tokens <= self.small_tokens
-        # NVFP4 waits for its dequantizing and not for memory, so deeper steps would only add code.
-        deepest = (self.row_bytes if small and weight_bytes >= 1 else 128) // values.dtype.itemsize
+        if format_of(weight) == "int4":
+            deepest = self.int4_columns if small else 128
+        else:  # 4-bit floats wait for their dequantizing and not for memory, so deeper steps would only add code.
+            deepest = (self.row_bytes if small and weight_bytes >= 1 else 128) // values.dtype.itemsize
         depth = activation_group(weight) if fp8 else math.gcd(columns, deepest)
 
         def items(slabs: int) -> int:

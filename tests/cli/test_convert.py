@@ -24,7 +24,7 @@ def test_dry_run_quantize_and_check(source, tmp_path):
     assert list(tmp_path.iterdir()) == [source]
 
     assert run(source, out, "--quantize", "fp8").stdout == f"{out}\n"
-    assert open_checkpoint(out).config.weight_block == (128, 128)
+    assert open_checkpoint(out).config.quantization.schemes[0].block == (128, 128)
     assert run("--check", out).stdout == f"{out} is intact.\n"
     flip_bit(out / "state/lm_head.weight/c.0.0", 100)
     with pytest.raises(CheckpointError, match=r"lm_head\.weight"):

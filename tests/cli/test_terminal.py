@@ -46,7 +46,7 @@ def test_help_shows_every_flag_whole_in_80_columns(command, monkeypatch, name):
     [
         (["--tool-call-parser", "minimax_m3"], "minimax_m3 reads M3's replies, but"),
         (["--reasoning-parser", "qwen3"], "reasoning_parser must be one of"),
-        (["--quantization", "awq"], "quantization must be one of"),
+        (["--quantization", "gguf"], "quantization must be one of"),
         (["--default-chat-template-kwargs", '{"colour": 1}'], "no setting of this template"),
     ],
 )

@@ -18,7 +18,7 @@ from tests.support import relative_errors, run_python, small_llm
 from tests.training.helpers import QUICK, write_adapter, write_lines
 
 SAMPLES = ["m1", "text01-hf", "m2-fp8", "m3", "m3-mxfp8", "m3.1-nvfp4"]
-SAMPLES += ["text01-head128", "m2-fp8-head128", "m3-mxfp8-head128"]
+SAMPLES += ["text01-head128", "m2-fp8-head128", "m3-mxfp8-head128", "m2-awq", "m2-modelopt", "m3-int4"]
 
 
 def raw_tensors(folder):

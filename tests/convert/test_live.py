@@ -25,7 +25,21 @@ def test_the_committed_logits_are_current(reference, name, tmp_path):
     np.testing.assert_allclose(reference.logits(tiny.write_checkpoint(tmp_path, name), tokens), logits, atol=1e-4)
 
 
-@pytest.mark.parametrize("name", ["m1", "text01-hf", "m2-fp8", "m3", "m3-mxfp8", "m3.1-nvfp4", "m3-mxfp8-head128"])
+@pytest.mark.parametrize(
+    "name",
+    [
+        "m1",
+        "text01-hf",
+        "m2-fp8",
+        "m3",
+        "m3-mxfp8",
+        "m3.1-nvfp4",
+        "m3-mxfp8-head128",
+        "m2-awq",
+        "m2-modelopt",
+        "m3-int4",
+    ],
+)
 def test_the_mended_reference_reproduces_the_samples(reference, name):
     folder = shared(f"samples/{name}")
     with np.load(folder / "expected.npz") as expected:

@@ -104,7 +104,17 @@ def test_the_functional_layer_gives_the_engines_tokens_on_an_fp8_cache(checkpoin
 
 @pytest.mark.parametrize(
     "name",
-    ["m3-mxfp8", "m3-nvfp4", "samples/m3-mxfp8", "samples/m3.1-nvfp4", "samples/m3-mxfp8-head128", "samples/m2-fp8"],
+    [
+        "m3-mxfp8",
+        "m3-nvfp4",
+        "samples/m3-mxfp8",
+        "samples/m3.1-nvfp4",
+        "samples/m3-mxfp8-head128",
+        "samples/m2-fp8",
+        "samples/m2-awq",
+        "samples/m2-modelopt",
+        "samples/m3-int4",
+    ],
 )
 def test_quantized_weights_take_what_they_take_on_disk(checkpoint, name, record_property):
     folder = shared(name) if "/" in name else checkpoint(name)
@@ -112,8 +122,8 @@ def test_quantized_weights_take_what_they_take_on_disk(checkpoint, name, record_
     # Only the tensors that are loaded count, so the vision tower gives no slack.
     on_disk = sum(spec.nbytes for spec in open_checkpoint(folder).tensors.values())
     record_property("ratio", bytes_per_device(model) / on_disk)
-    assert bytes_per_device(model) < 1.1 * on_disk
-    if "m3" in name:
+    assert bytes_per_device(model) < 1.05 * on_disk
+    if "m3" in name and "int4" not in name:
         assert named_weights(model)["layers.0.self_attn.q_proj.weight_scale_inv"].dtype == jnp.float8_e8m0fnu
 
 

@@ -9,6 +9,8 @@ from tests.support import exhaustive, small_llm
 
 HEADS = {"m1": 8, "text01-hf": 8, "m2-fp8": 4, "m3": 8, "m3-mxfp8": 8, "m3.1-nvfp4": 8, "m3-mxfp8-head128": 4}
 USUAL = {"m1": 8, "text01-hf": 1, "m2-fp8": 4, "m3": 1, "m3-mxfp8": 2, "m3.1-nvfp4": 1, "m3-mxfp8-head128": 1}
+HEADS |= {"m2-awq": 4, "m2-modelopt": 4, "m3-int4": 8}
+USUAL |= {"m2-awq": 4, "m2-modelopt": 1, "m3-int4": 2}
 MESHES = [
     pytest.param(name, devices, marks=[] if devices == USUAL[name] else [pytest.mark.exhaustive])
     for name, heads in HEADS.items()

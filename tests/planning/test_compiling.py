@@ -37,9 +37,11 @@ def _compiler(monkeypatch):
         # Six are the fewest layers whose cache fills the GPUs, as a whole model's does.
         (M2 | {"num_hidden_layers": 6, "attn_type_list": [1] * 6}, 4, None, 6 * 3),
         (m3(schedule=[0, 1, 1]), 8, None, 3 * 2),
-        *exhaustive((M1, 8, "fp8", 70 * 3 + 10 * 2), (M2, 4, None, 62 * 3), (m3(), 8, None, 60 * 2)),
+        *exhaustive(
+            (M1, 8, "fp8", 70 * 3 + 10 * 2), (M2, 4, None, 62 * 3), (m3(), 8, None, 60 * 2), (M2, 2, "int4", 62 * 3)
+        ),
     ],
-    ids=["M1", "M2", "M3", "M1 at full depth", "M2 at full depth", "M3 at full depth"],
+    ids=["M1", "M2", "M3", "M1 at full depth", "M2 at full depth", "M3 at full depth", "M2 in int4"],
 )
 def test_a_decode_step_is_as_planned(config, count, quantize, collectives, record_property):
     deployment = deploy(config, count, quantize=quantize)

@@ -85,8 +85,13 @@ def test_what_does_not_fit_is_told_what_would(plan):
     assert code == 0
     assert "does not fit on 8 x h100" in out
     suggested = [line.split()[:2] for line in out.split("would fit\n")[1].splitlines()]
-    assert suggested[:3] == [["--tensor-parallel-size", "16"], ["--quantize", "fp8"], ["--gpu", "h200"]]
-    for flags in suggested[:3]:
+    assert suggested[:4] == [
+        ["--tensor-parallel-size", "16"],
+        ["--quantize", "fp8"],
+        ["--quantize", "int4"],
+        ["--gpu", "h200"],
+    ]
+    for flags in suggested[:4]:
         assert json.loads(plan(M1, "--tensor-parallel-size", 8, *flags, "--json")[1])["fits"]
 
 
@@ -103,7 +108,7 @@ def test_a_context_that_does_not_fit_is_told_what_would():
     [
         (tiny.MODELS["m2"], ["--gpu", "h1000"], "gpu must be one of h100, h200"),
         (tiny.MODELS["m2"], ["--tensor-parallel-size", 3], "tensor_parallel_size can be 1, 2, 4, 8"),
-        (tiny.MODELS["m2"], ["--quantize", "int4"], "quantize must be one of fp8"),
+        (tiny.MODELS["m2"], ["--quantize", "int3"], "quantize must be one of fp8, int4"),
         (tiny.MODELS["m2"], ["--gpu", "mi300x", "--compile"], "Only NVIDIA's GPUs"),
         (tiny.MODELS["m2"], ["--gpu", "a100", "--kernels", "pallas"], "kernels='pallas' cannot run"),
         (tiny.MODELS["m2"], ["--compile"], "needs"),

@@ -29,7 +29,9 @@ _M3 = _Layer("M3", 6144, 3072, 128, 4, _CLAMPED)
 _TINY = _Layer("tiny", 128, 128, 4, 1, _CLAMPED)
 
 _FP8 = "FP8 blocks"
-_WEIGHT_BYTES = {"bfloat16": 2, "float16": 2, _FP8: 1 + 4 / 128**2, "MXFP8": 1 + 1 / 32, "NVFP4": 1 / 2 + 1 / 16}
+_INT4, _AWQ, _INT4_ZEROS = "int4", "int4 with zeros, groups of 128", "int4 with zeros"
+_LAYOUTS = {_AWQ: ((1, 128), "float16", True), _INT4_ZEROS: ((1, 32), "bfloat16", True)}
+"""The last arguments of `random_matrix`, as AWQ's and compressed-tensors' builds have them."""
 # The two versions' sums differ in their last bits, so a few activations round to the other of two FP8 neighbours.
 _FP8_ACTIVATIONS_TOLERANCE = 0.02
 
@@ -39,7 +41,7 @@ def tiny() -> list[Case]:
         _moe(_TINY, "bfloat16", 5),
         _moe(_TINY, "float16", 1),
         _moe(_TINY, _FP8, 100, devices=4, fp8_activations=True),
-        *(_projection("tiny", name, 3, 64, 128) for name in (_FP8, "MXFP8", "NVFP4")),
+        *(_projection("tiny", name, 3, 64, 128) for name in (_FP8, "MXFP8", "NVFP4", "MXFP4", _INT4, _AWQ)),
     ]
 
 
@@ -49,13 +51,20 @@ def released() -> list[Case]:
         _moe(_M2, _FP8, 32, target_bandwidth=0.97),
         _moe(_M2, _FP8, 8192),
         _moe(_M2, _FP8, 8192, fp8_activations=True, target_ms=3.0),
+        _moe(_M2, _INT4, 1),
+        _moe(_M2, _INT4, 32, target_bandwidth=0.85),
+        _moe(_M2, _AWQ, 32, target_bandwidth=0.85),
+        _moe(_M2, _INT4, 8192),
+        _moe(_M3, _INT4_ZEROS, 32, target_bandwidth=0.85),
+        _moe(_M3, "MXFP4", 32, target_bandwidth=0.85),
         _moe(_M3, "bfloat16", 1),
         _moe(_M3, "bfloat16", 32),
         _moe(_M3, "bfloat16", 8192),
         _moe(_M3, "MXFP8", 8192),
-        _moe(_M3, "NVFP4", 32),
+        _moe(_M3, "NVFP4", 32, target_bandwidth=0.85),
         _moe(_M1, "bfloat16", 8192),
         _projection("M2 query", _FP8, 1, 6144, 3072),
+        _projection("M2 query", _AWQ, 32, 6144, 3072),
         _projection("M3 query", "MXFP8", 32, 8192, 6144),
     ]
 
@@ -66,6 +75,7 @@ def shards() -> list[Case]:
         _moe(_M2, _FP8, 8192, devices=8, fp8_activations=True),
         _moe(_M3, "MXFP8", 64, devices=8),
         _moe(_M3, "NVFP4", 8192, devices=8),
+        _moe(_M2, _AWQ, 8192, devices=8),
         _moe(_M1, "float16", 64, devices=8),
         _projection("an eighth of M2's output", _FP8, 8192, 3072, 768),
         _projection("M3 index key", "MXFP8", 1, 128, 6144),
@@ -85,7 +95,9 @@ def _moe(
         routing_weights = jax.nn.softmax(jax.random.normal(for_routing, choices.shape))
         inwards, keys = (layer.width, layer.hidden), jax.random.split(for_weights, 3)
         shapes = inwards, inwards, inwards[::-1]
-        stacks = MLPWeights(*(random_stack(keys[i], count, weights, *shape) for i, shape in enumerate(shapes)))
+        stacks = MLPWeights(
+            *(random_stack(keys[i], count, *_matrix(weights, *shape)) for i, shape in enumerate(shapes))
+        )
         return x, jnp.asarray(choices, jnp.int32), routing_weights, stacks
 
     notes = [weights, *["FP8 activations"] * fp8_activations, *[f"1 of {devices} devices"] * (devices > 1)]
@@ -96,8 +108,8 @@ def _moe(
         function=functools.partial(
             routed_mlp, activation=layer.activation, total_experts=layer.experts, fp8_activations=fp8_activations
         ),
-        variant="FP8 activations" if fp8_activations else weights,
-        bytes=int(len(np.unique(here)) * matrices * _WEIGHT_BYTES[weights]) + tokens * layer.hidden * (2 + 4),
+        variant="FP8 activations" if fp8_activations else _matrix(weights)[0],
+        bytes=len(np.unique(here)) * 3 * _bytes(weights, layer.width, layer.hidden) + tokens * layer.hidden * (2 + 4),
         flops=2 * len(here) * matrices,
         fp8=fp8_activations,
         tolerance=_FP8_ACTIVATIONS_TOLERANCE if fp8_activations else Case.tolerance,
@@ -111,18 +123,27 @@ def _moe(
 def _projection(name: str, weights: str, tokens: int, rows: int, columns: int) -> Case:
     def arguments() -> tuple[Any, ...]:
         for_x, for_weight = jax.random.split(jax.random.key(0))
-        return jax.random.normal(for_x, (tokens, columns), jnp.bfloat16), random_matrix(
-            for_weight, weights, rows, columns
-        )
+        x = jax.random.normal(for_x, (tokens, columns), jnp.bfloat16)
+        return x, random_matrix(for_weight, *_matrix(weights, rows, columns))
 
     return Case(
         name=_name(f"{name} projection", tokens, weights),
         arguments=arguments,
         function=linear,
-        variant=weights,
-        bytes=int(rows * columns * _WEIGHT_BYTES[weights]) + tokens * (2 * columns + 4 * rows),
+        variant=_matrix(weights)[0],
+        bytes=_bytes(weights, rows, columns) + tokens * (2 * columns + 4 * rows),
         flops=2 * tokens * rows * columns,
     )
+
+
+def _matrix(weights: str, *shape: int) -> tuple[Any, ...]:
+    return (_INT4, *shape, *_LAYOUTS[weights]) if weights in _LAYOUTS else (weights, *shape)
+
+
+@functools.cache
+def _bytes(weights: str, rows: int, columns: int) -> int:
+    described = jax.eval_shape(lambda: random_matrix(jax.random.key(0), *_matrix(weights, rows, columns)))
+    return sum(array.size * array.dtype.itemsize for array in jax.tree.leaves(described))
 
 
 def _name(what: str, tokens: int, notes: str) -> str:

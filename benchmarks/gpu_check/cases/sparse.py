@@ -190,7 +190,6 @@ def _mixer(kernels: Kernels) -> SparseAttention:
         expert_width=1,
         router="sigmoid",
         router_bias=False,
-        weight_block=None,
         sparse=SparseConfig(index_dim=_DIM, block_size=PAGE_SIZE, top_blocks=_TOP, init_blocks=0, local_blocks=1),
         norm_offset=1.0,
     )

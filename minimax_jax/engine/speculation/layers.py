@@ -15,7 +15,7 @@ from minimax_jax.model.layers.linear import Linear
 from minimax_jax.model.layers.mlp import MLP
 from minimax_jax.model.layers.norm import RMSNorm
 from minimax_jax.model.layers.softmax import SoftmaxAttention
-from minimax_jax.model.sharding import device_count, shard_index, sharding, sum_over_devices
+from minimax_jax.model.sharding import device_count, dtype_of_sums, shard_index, sharding, sum_over_devices
 from minimax_jax.model.weights import Blueprint
 from pallas_kernels.attention import KVPages, empty_pages, paged_verify, write_pages
 from pallas_kernels.attention.packing import Bounds
@@ -61,8 +61,9 @@ class DraftLayer(nnx.Module):
     ) -> tuple[Hidden, KVPages]:
         """`x` is the residual, and `h` the attention's input."""
         mixed, cache = self.self_attn.attend(h, anchors, positions, bounds, cache)
-        x += sum_over_devices(mixed.astype(self.dtype))
-        return x + sum_over_devices(self.mlp(self.post_attention_layernorm(x)).astype(self.dtype)), cache
+        narrow = dtype_of_sums(self.dtype)
+        x += sum_over_devices(mixed.astype(narrow))
+        return x + sum_over_devices(self.mlp(self.post_attention_layernorm(x)).astype(narrow)), cache
 
     def describe_cache(self, pages: int, kv_dtype: DTypeLike) -> Any:
         cache = jax.eval_shape(lambda: empty_pages(pages, self.config.num_kv_heads, self.config.head_dim, kv_dtype))

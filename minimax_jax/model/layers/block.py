@@ -14,7 +14,7 @@ from minimax_jax.model.layers.mlp import MLP
 from minimax_jax.model.layers.moe import MoE
 from minimax_jax.model.layers.norm import RMSNorm
 from minimax_jax.model.layers.softmax import SoftmaxAttention, SparseAttention
-from minimax_jax.model.sharding import device_count, sum_over_devices
+from minimax_jax.model.sharding import device_count, dtype_of_sums, sum_over_devices
 from minimax_jax.model.weights import Blueprint
 from pallas_kernels.common.launches import computed_once
 
@@ -62,6 +62,5 @@ class Block(nnx.Module):
 
     def _add(self, residual: Residual, x: Hidden, h: Hidden, update: Hidden) -> Hidden:
         if device_count() > 1:
-            # The parts travel in the model's dtype, which halves the traffic of a 16-bit model.
-            update = sum_over_devices(update.astype(self.dtype)).astype(jnp.float32)
+            update = sum_over_devices(update.astype(dtype_of_sums(self.dtype))).astype(jnp.float32)
         return residual.alpha * (h if self.config.post_norm else x) + residual.beta * update

@@ -6,13 +6,15 @@ import jax.numpy as jnp
 from flax import nnx
 from jaxtyping import Array, Float, Float32, Int
 
-from minimax_jax.model.sharding import Axes, shard_index, sum_over_devices
+from convert.tensors import forms
+from minimax_jax.model.sharding import Axes, dtype_of_sums, shard_index, sum_over_devices
 from minimax_jax.model.weights import Blueprint, Frozen
 from pallas_kernels.matmul import QuantizedWeight, linear
 from pallas_kernels.matmul.quantized import AdaptedWeight, Weight
 
-# Sixteen values share a scale, which is eight of the stored bytes.
-NVFP4_BLOCK = (1, 8)
+_FP8 = {"values": forms.WEIGHT, "scales": forms.FP8_SCALE}
+_PACKED = {"values": forms.PACKED, "scales": forms.SCALE, "divisor": forms.GLOBAL_SCALE}
+_PACKED |= {"zeros": forms.ZERO_POINT, "g_idx": forms.G_IDX}
 
 
 class Linear(nnx.Module):
@@ -21,24 +23,40 @@ class Linear(nnx.Module):
     def __init__(self, blueprint: Blueprint, axes: Axes) -> None:
         self.dtype = blueprint.dtype
         self.kernels = blueprint.kernels
-        self.sharded = blueprint.mesh.size > 1
-        self.format = "nvfp4" if "weight_packed" in blueprint else "fp8" if "weight_scale_inv" in blueprint else "plain"
-        self.fp8_activations = blueprint.fp8_activations and self.format == "fp8"
+        self.narrow_sums = blueprint.mesh.size > 1 and dtype_of_sums(self.dtype) == self.dtype
+        self.fp8_activations = blueprint.fp8_activations and forms.FP8_SCALE in blueprint
         self.adapted = "lora_a" in blueprint
         if self.adapted:
             self.lora_a = blueprint.declare("lora_a", (*axes[:-2], None, axes[-1]), jnp.float32)
             self.lora_b = blueprint.declare("lora_b", (*axes[:-1], None), jnp.float32)
-        if self.format == "nvfp4":
-            self.weight_packed = blueprint.declare("weight_packed", axes, jnp.uint8, Frozen)
-            self.weight_scale = blueprint.declare_scales(self.weight_packed, NVFP4_BLOCK, jnp.float8_e4m3fn)
-            self.weight_global_scale = blueprint.declare("weight_global_scale", (*axes[:-2], None), jnp.float32, Frozen)
-        elif self.format == "fp8":
-            # MXFP8's scales are exponents, which the files hold as plain bytes.
-            scales = jnp.float8_e8m0fnu if blueprint["weight_scale_inv"].dtype == jnp.uint8 else jnp.float32
+        form = _PACKED if forms.PACKED in blueprint else _FP8 if forms.FP8_SCALE in blueprint else {}
+        self.quantized = tuple((field, name) for field, name in form.items() if name in blueprint)
+        """The variable that holds each field of a `QuantizedWeight`. A plain matrix has none."""
+        if form is _PACKED:
+            self._declare_packed(blueprint, axes)
+        elif form is _FP8:
             self.weight = blueprint.declare("weight", axes, blueprint["weight"].dtype, Frozen)
-            self.weight_scale_inv = blueprint.declare_scales(self.weight, blueprint.config.weight_block, scales)
+            scales = blueprint[forms.FP8_SCALE]
+            block = forms.fp8_block(blueprint.config, self.weight.shape, scales.shape)
+            dtype = jnp.float8_e8m0fnu if scales.dtype == jnp.uint8 else jnp.float32
+            self.weight_scale_inv = blueprint.declare_scales(self.weight, block, dtype)
         else:
             self.weight = blueprint.declare("weight", axes, blueprint.dtype, Frozen if self.adapted else nnx.Param)
+
+    def _declare_packed(self, blueprint: Blueprint, axes: Axes) -> None:
+        self.weight_packed = values = blueprint.declare(forms.PACKED, axes, blueprint[forms.PACKED].dtype, Frozen)
+        if forms.GLOBAL_SCALE in blueprint:
+            self.weight_global_scale = blueprint.declare(forms.GLOBAL_SCALE, (*axes[:-2], None), jnp.float32, Frozen)
+        if act_order := forms.G_IDX in blueprint:
+            self.weight_g_idx = blueprint.declare(forms.G_IDX, (*axes[:-2], axes[-1]), jnp.int32, Frozen)
+        for name in filter(blueprint.__contains__, (forms.SCALE, forms.ZERO_POINT)):
+            spec = blueprint[name]
+            # Scales that are exponents lie in the files as plain bytes.
+            dtype = jnp.float8_e8m0fnu if name == forms.SCALE and spec.dtype == jnp.uint8 else spec.dtype
+            if act_order:  # Any device's columns may be in any of the groups.
+                setattr(self, name, blueprint.declare(name, (*axes[:-1], None), dtype, Frozen))
+            else:
+                setattr(self, name, blueprint.declare_scales(values, (1, values.shape[-1] // spec.shape[-1]), dtype))
 
     @property
     def matrix(self) -> Weight:
@@ -46,10 +64,8 @@ class Linear(nnx.Module):
 
     @property
     def _base(self) -> Array | QuantizedWeight:
-        if self.format == "nvfp4":
-            return QuantizedWeight(self.weight_packed[...], self.weight_scale[...], self.weight_global_scale[...])
-        if self.format == "fp8":
-            return QuantizedWeight(self.weight[...], self.weight_scale_inv[...])
+        if self.quantized:
+            return QuantizedWeight(**{field: getattr(self, name)[...] for field, name in self.quantized})
         # A weight that is being trained is held in float32.
         return self.weight[...].astype(self.dtype)
 
@@ -58,14 +74,13 @@ class Linear(nnx.Module):
 
     def partial_sum(self, x: Float[Array, "tokens in"]) -> Float[Array, "tokens out"]:
         """The same, but if devices will add it up, then already in the dtype in which it travels."""
-        return linear(x.astype(self.dtype), self.matrix, **product_options(self), narrow=self.sharded)
+        return linear(x.astype(self.dtype), self.matrix, **product_options(self), narrow=self.narrow_sums)
 
 
 class Projections(nnx.Module):
-    """A mixer that multiplies its input by the matrices named in `projections`, which `fuse` may join into one."""
+    """A mixer that multiplies its input by the matrices named in `projections`, which `fuse` may join."""
 
     projections: tuple[str, ...]
-    joined_proj: Linear
 
     def project(self, h: Float[Array, "tokens in"]) -> Float32[Array, "tokens features"]:
         return jnp.concatenate([getattr(self, name)(h) for name in self.projections], axis=1)

@@ -11,7 +11,7 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxtyping import Array, Float
 
 from pallas_kernels.common.mosaic import WGMMA, Ref, product, zeros
-from pallas_kernels.matmul.hopper.dequantize import dequantize, load_scales
+from pallas_kernels.matmul.hopper.dequantize import Group, dequantize, load_groups
 from pallas_kernels.matmul.hopper.outlet import Outlet, Product, store_transposed
 from pallas_kernels.matmul.hopper.ring import Index, Item, Operands, Ring, first_row, for_each_item
 from pallas_kernels.matmul.quantized import QuantizedWeight
@@ -66,7 +66,7 @@ class Consumer:
     def _multiply(self, item: Item, done: Index) -> list[Product]:
         return self._multiply_16_bit(item, done) if self.operands.x_scales is None else self._multiply_fp8(item, done)
 
-    def _await(self, item: Item, done: Index, step: Index) -> tuple[Index, list[tuple[Ref, list[Array]]]]:
+    def _await(self, item: Item, done: Index, step: Index) -> tuple[Index, list[tuple[Ref, list[Group]]]]:
         """A step's stage, and its slabs with their scales. Those are asked for first, to arrive during the wait."""
         tiling, slabs = self.tiling, []
         stage = lax.rem(done + step, tiling.stages)
@@ -75,7 +75,7 @@ class Consumer:
             weight, scales = self.operands.weights[matrix], []
             if isinstance(weight, QuantizedWeight):
                 row = first_row(item, slab, self.operands.features)
-                scales = load_scales(weight, item.expert, row, column, tiling.depth)
+                scales = load_groups(weight, item.expert, row, column, tiling.depth)
             slabs.append((self.ring.slab(stage, matrix, slab, tiling), scales))
         plgpu.barrier_wait(self.ring.filled.at[stage])
         return stage, slabs
@@ -115,7 +115,7 @@ class Consumer:
         def add(step: Index, totals: list[Product]) -> list[Product]:
             stage, slabs = self._await(item, done, step)
             sums = []
-            for total, (slab, (scale,)) in zip(totals, slabs, strict=True):
+            for total, (slab, ((scale, _),)) in zip(totals, slabs, strict=True):
                 part = product(slab, self.ring.x.at[stage].transpose((1, 0)))
                 scales = plgpu.load(x_scales.at[stage, pl.ds(0, shape[1])], layout=WGMMA.reduce(0)) * scale
                 # Unless this sum is finished before the next product starts, the two do not fit in registers.

@@ -16,7 +16,7 @@ from pallas_kernels.matmul.hopper.gather import gather_tiles
 from pallas_kernels.matmul.hopper.kernel import grouped_matmul
 from pallas_kernels.matmul.hopper.ring import Operands
 from pallas_kernels.matmul.hopper.sort import sort_into_tiles, sorts
-from pallas_kernels.matmul.quantized import QuantizedWeight, Weight, activation_group, format_of, quantize_activations
+from pallas_kernels.matmul.quantized import QuantizedWeight, Weight, activation_group, quantize_activations
 from pallas_kernels.matmul.routing import route
 from pallas_kernels.matmul.tiles import CONSUMERS, SLAB, TILES, Tiling
 
@@ -76,7 +76,7 @@ def routed_mlp(
     size = TILES.tokens(min(len(x), math.ceil(2 * average)))
     busy = math.ceil(count * max(min(average, 1), average / size))
     if sorts(x, experts) and not fp8_activations:
-        tiled, routes = sort_into_tiles(count, size, dtype)(_arranged(x, weights.gate), experts)
+        tiled, routes = sort_into_tiles(count, size, dtype)(arrange(x, weights.gate), experts)
         work, rows = _Work(size, routes.experts, busy, fp8_activations), _Rows(tiled)
     else:
         routes = route(experts, count, size)
@@ -104,8 +104,7 @@ def _mlp(
     # An item can finish its activations if it sums all the columns and, for FP8, holds one scale's activations exactly.
     if tiling.splits == 1 and (not work.fp8 or activation_group(weights.down) == CONSUMERS * SLAB):
         activations = _Rows(*grouped_matmul(tiling, activation)(operands))
-        if format_of(weights.down) == "NVFP4":
-            activations = _Rows(arrange(activations.values))
+        activations = activations._replace(values=arrange(activations.values, weights.down))
     else:
         (products,) = grouped_matmul(tiling, None)(operands)
         values = activation(*fusible_sum(products, 0))
@@ -133,11 +132,7 @@ def _prepare(x: Float[Array, "tokens in"], weight: Weight, work: _Work, sources:
     if work.fp8:
         values, scales = quantize_activations(x, activation_group(weight))
         return _Rows(tiled(values), tiled(scales).T)
-    return _Rows(tiled(_arranged(x, weight)))
-
-
-def _arranged(x: Float[Array, "tokens in"], weight: Weight) -> Float[Array, "tokens in"]:
-    return arrange(x) if format_of(weight) == "NVFP4" else x
+    return _Rows(tiled(arrange(x, weight)))
 
 
 def _plan(x: _Rows, weights: tuple[Weight, ...], work: _Work, narrow: bool = False) -> tuple[Operands, Tiling]:
@@ -147,7 +142,7 @@ def _plan(x: _Rows, weights: tuple[Weight, ...], work: _Work, narrow: bool = Fal
 
 
 def _with_plain_exponents(weight: Weight) -> Weight:
-    """Mosaic has E8M0 only on Blackwell, so the kernel takes MXFP8's scales as the integers that they are."""
+    """Mosaic has E8M0 only on Blackwell, so the kernel takes such scales as the integers that they are."""
     if not isinstance(weight, QuantizedWeight) or weight.scales.dtype != jnp.float8_e8m0fnu:
         return weight
     return weight._replace(scales=lax.bitcast_convert_type(weight.scales, jnp.uint8))

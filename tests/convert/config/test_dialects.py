@@ -7,7 +7,6 @@ import pytest
 from convert import CheckpointError, ModelConfig
 from convert.config.dialects import parse_config
 from convert.config.model import Residual
-from convert.tensors.fp8 import SCALE
 from convert.tensors.names import released_names
 from convert.tensors.table import expected_tensors
 from tests import tiny
@@ -46,14 +45,13 @@ def test_both_hybrid_spellings(name):
         expert_width=48,
         router="softmax",
         router_bias=False,
-        weight_block=None,
     )
 
 
 def test_m2():
     config = parse("m2-fp8")
     assert (config.mixers, config.qk_norm, config.post_norm) == (("softmax",) * 2, "projection", False)
-    assert (config.router, config.router_bias, config.weight_block) == ("sigmoid", True, (128, 128))
+    assert (config.router, config.router_bias, config.quantization.schemes[0].block) == ("sigmoid", True, (128, 128))
     assert config.softmax_residual == config.mlp_residual == Residual(1, 1)
 
 
@@ -104,7 +102,7 @@ def test_a_setting_changes_only_its_own_field(name, changes, effect):
         ("m2", {"architectures": ["LlamaForCausalLM"]}, "LlamaForCausalLM"),
         ("m2", {"architectures": None}, "no architectures"),
         ("m2", {"architectures": "MiniMaxM2ForCausalLM"}, "list of one name"),
-        ("m2", {"quantization_config": {"quant_method": "gptq"}}, "quant_method.*gptq"),
+        ("m2", {"quantization_config": {"quant_method": "hqq"}}, "quant_method.*hqq"),
         ("m2", {"quantization_config": {"bits": 4}}, "no quantization_config.quant_method"),
         ("m2", {"quantization_config": {"quant_method": "fp8"}}, "no quantization_config.weight_block_size"),
         ("m2", {"quantization_config": {"quant_method": "fp8", "weight_block_size": [128]}}, "two positive"),
@@ -159,14 +157,5 @@ def test_refusals_name_the_setting(name, changes, message):
 def test_released_configs_imply_the_released_sizes(name, parameters, tensors):
     config = released(name)
     specs = expected_tensors(config)
-    assert sum(math.prod(spec.shape) for key, spec in specs.items() if not key.endswith(SCALE)) == parameters
+    assert sum(math.prod(spec.shape) for key, spec in specs.items() if not key.endswith("_scale_inv")) == parameters
     assert sum(len(released_names(config, key)) for key in specs) == tensors
-
-
-@pytest.mark.parametrize(
-    ("name", "message"),
-    [("unsupported-M2-AWQ", "awq"), ("unsupported-M2.5-ModelOpt-NVFP4", "modelopt")],
-)
-def test_unsupported_builds_are_refused_by_name(name, message):
-    with pytest.raises(CheckpointError, match=message):
-        released(name)

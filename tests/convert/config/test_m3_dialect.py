@@ -92,7 +92,7 @@ def test_a_setting_changes_only_its_own_fields(changes, effect):
 @pytest.mark.parametrize(("name", "nvfp4"), [("m3-mxfp8", False), ("m3-nvfp4", True)])
 def test_weight_formats(name, nvfp4):
     config = parse_config(tiny.MODELS[name])
-    assert (config.weight_block, config.mx_scales, config.nvfp4_experts) == ((1, 32), True, nvfp4)
+    assert [scheme.format for scheme in config.quantization.schemes] == ["nvfp4-pack-quantized"] * nvfp4 + ["mxfp8"]
 
 
 @pytest.mark.parametrize(
@@ -126,7 +126,7 @@ def test_weight_formats(name, nvfp4):
         ({"hidden_act": "gelu"}, "hidden_act"),
         ({"scoring_func": "softmax"}, "scoring_func"),
         ({"swiglu_limit": None}, "no text_config.swiglu_limit"),
-        ({"quantization_config": NVFP4}, "text_config.quantization_config"),
+        ({"quantization_config": {"quant_method": "hqq"}}, "text_config.quantization_config.quant_method"),
     ],
 )
 def test_refusals_name_the_text_setting(changes, message):

@@ -94,8 +94,6 @@ def test_missing_file(source, assert_refused, file, message):
         ("m3-nvfp4", {f"{M3_W1}.weight_global_scale": None}, "lacks.*weight_global_scale"),
         ("m3-nvfp4", {f"{M3_W1}.weight_global_scale": np.ones(2, np.float32)}, r"has shape \[2\]"),
         ("m3-nvfp4", {f"{M3_W1}.weight_global_scale": np.squeeze}, "weight_global_scale.*in one shape"),
-        ("m3-nvfp4", {f"{M3_W1}.input_global_scale": np.squeeze}, "input_global_scale.*in one shape"),
-        ("m3-nvfp4", {f"{M3_W1}.input_global_scale": None}, "lacks.*input_global_scale"),
         ("m3-nvfp4", {f"{M3_W1}.weight": np.ones((96, 64), np.float32)}, r"unexpected.*w1\.weight"),
     ],
 )

@@ -16,7 +16,9 @@ from tests.pallas_kernels.forms import both_versions, gpu_forms, running
 BOUND, FP8_PRODUCT_BOUND, FP8_MLP_BOUND = 0.005, 0.03, 0.06
 SILU, CLAMPED = SwiGLU(), SwiGLU(alpha=1.702, limit=1.5, offset=1.0)
 FP8 = "FP8 blocks"
-BLOCKS = {FP8: (128, 128), "MXFP8": (1, 32), "NVFP4": (1, 16)}
+BLOCKS = {FP8: (128, 128), "MXFP8": (1, 32), "NVFP4": (1, 16), "MXFP4": (1, 32), "FP8 by row": None}
+INT4 = {"int4": (32, jnp.bfloat16), "int4, zeros": (32, jnp.bfloat16), "AWQ": (128, "f2"), "int4 by row": (None, "f4")}
+BLOCKS |= {name: (1, group) for name, (group, _) in INT4.items()}
 E4M3 = jnp.float8_e4m3fn
 E2M1 = np.array([0, 0.5, 1, 1.5, 2, 3, 4, 6, -0.0, -0.5, -1, -1.5, -2, -3, -4, -6])
 
@@ -36,9 +38,14 @@ def _small_gpu():
 def exact(weight):
     if not isinstance(weight, QuantizedWeight):
         return np.float64(weight)
-    values, scales, divisor = jax.tree.map(np.asarray, weight)
+    values, scales, divisor, zeros, g_idx = jax.tree.map(np.asarray, weight)
+    if values.dtype == np.uint16:
+        codes = np.stack([values // 16**place % 16 for place in range(4)], -1).reshape(len(values), -1)
+        group = np.arange(codes.shape[1]) * scales.shape[1] // codes.shape[1] if g_idx is None else g_idx
+        return (np.float64(codes) - (8 if zeros is None else zeros[:, group])) * np.float64(scales)[:, group]
     if values.dtype == np.uint8:
-        values = np.stack([E2M1[values % 16], E2M1[values // 16]], -1).reshape(len(values), -1) / divisor[0]
+        values = np.stack([E2M1[values % 16], E2M1[values // 16]], -1).reshape(len(values), -1)
+        values /= 1 if divisor is None else divisor[0]
     return np.float64(values) * np.kron(np.float64(scales), np.ones(np.array(values.shape) // scales.shape))
 
 
@@ -78,12 +85,19 @@ def stacks(name, hidden, width, count=3):
         values, size = rng.normal(size=(count, rows, columns)), columns**-0.5
         if name not in BLOCKS:
             return (values * size).astype(name)
-        block = np.gcd(BLOCKS[name], (rows, columns))
+        block = (1, columns) if "by row" in name else np.gcd(BLOCKS[name], (rows, columns))
         scales = 2 ** rng.uniform(-1.5, 1, (count, rows // block[0], columns // block[1]))
+        codes = rng.integers(0, 256, (count, rows, columns // 2), np.uint8) if "4" in name or name in INT4 else None
+        if name in INT4:
+            zeros = None if name == "int4" else rng.integers(0, 16, scales.shape, np.uint8)
+            return QuantizedWeight(codes.view(np.uint16), (scales * size / 5).astype(INT4[name][1]), zeros=zeros)
+        if name == "MXFP4":
+            return QuantizedWeight(codes, (scales * size / 3).astype(jnp.float8_e8m0fnu))
         if name == "NVFP4":
-            codes = rng.integers(0, 256, (count, rows, columns // 2), np.uint8)
             return QuantizedWeight(codes, scales.astype(E4M3), np.float32(rng.uniform(2, 4, (count, 1)) / size))
-        return QuantizedWeight(values.astype(E4M3), (scales * size).astype("f4" if name == FP8 else jnp.float8_e8m0fnu))
+        return QuantizedWeight(
+            values.astype(E4M3), (scales * size).astype(jnp.float8_e8m0fnu if name == "MXFP8" else "f4")
+        )
 
     return MLPWeights(stack(width, hidden), stack(width, hidden), stack(hidden, width))
 
@@ -107,7 +121,7 @@ def poisoned(x, experts, weights):
     x, weights = x.copy(), jax.tree.map(np.copy, weights)
     x[~here.any(1)] = np.nan
     for stack in jax.tree.leaves(weights):
-        stack[unused] = 255 if stack.dtype == np.uint8 else np.nan
+        stack[unused] = 255 if stack.dtype.kind == "u" else np.nan
     routing_weights = np.where(here, np.random.default_rng(0).uniform(0.2, 1, experts.shape), np.nan)
     return x, experts, np.float32(routing_weights), weights
 
@@ -181,6 +195,8 @@ FORMATS = {
     FP8: (jnp.bfloat16, ROUTINGS["random"][:11], 384, 192),
     "MXFP8": (jnp.bfloat16, ROUTINGS["some elsewhere"][:11], 128, 192),
     "NVFP4": (jnp.float16, ROUTINGS["empty experts"][:11], 256, 64),
+    "int4": (jnp.bfloat16, ROUTINGS["empty experts"][:11], 256, 64),
+    "AWQ": (jnp.float16, ROUTINGS["empty experts"][:1], 256, 192),
 }
 
 
@@ -212,10 +228,30 @@ def test_a_narrow_dense_mlp_that_is_split_along_its_columns(fp8_activations, ker
 
 
 @both_versions
-@pytest.mark.parametrize(("name", "tokens", "rows"), [("MXFP8", 1, 64), ("NVFP4", 259, 256)])
+@pytest.mark.parametrize(
+    ("name", "tokens", "rows"),
+    [
+        ("MXFP8", 1, 64),
+        ("NVFP4", 259, 256),
+        ("MXFP4", 1, 64),
+        ("FP8 by row", 1, 64),
+        ("int4, zeros", 40, 64),
+        ("AWQ", 3, 64),
+        ("int4 by row", 1, 64),
+    ],
+)
 def test_a_quantized_projection(name, tokens, rows, kernels):
     x, weight = draw(tokens, 512), one(stacks(name, 512, rows, 1).up)
     assert error(run(linear, kernels, x, weight, launches=1), np.float64(x) @ exact(weight).T) < BOUND
+
+
+@both_versions
+def test_float16_sums_may_pass_its_range(kernels):
+    x, weight = np.full((1, 128), 1e4, np.float16), one(stacks("NVFP4", 128, 64, 1).up)
+    weight = weight._replace(divisor=weight.divisor / 100)
+    expected = np.float64(x) @ exact(weight).T
+    assert np.abs(expected).max() > 1e6
+    assert error(run(linear, kernels, x, weight), expected) < BOUND
 
 
 @both_versions

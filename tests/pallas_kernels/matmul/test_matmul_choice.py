@@ -24,6 +24,10 @@ def fp8(rows=128, scales=(1, 1), dtype=jnp.float8_e4m3fn):
     return QuantizedWeight(np.ones((rows, 128), dtype), np.ones(scales, np.float32))
 
 
+def int4(groups, **rest):
+    return QuantizedWeight(np.full((128, 32), 0x9999, np.uint16), np.ones((128, groups), np.float16), **rest)
+
+
 def stacked(*weights):
     return jax.tree.map(lambda array: array[None], MLPWeights(*weights))
 
@@ -43,6 +47,8 @@ def test_plain_dense_weights_are_xla_dots_whatever_is_asked(dtype):
         (X, fp8(rows=96), "multiples of 64, not 96 x 128"),
         (X, fp8(scales=(4, 1)), r"blocks are \[32, 128\]"),
         (X, fp8(dtype=jnp.float8_e5m2), "cannot dequantize float8_e5m2"),
+        (X, int4(groups=8), r"int4 whose blocks are \[1, 16\]"),
+        (X, int4(groups=4, g_idx=np.arange(128) % 4), "act-order"),
     ],
 )
 def test_pallas_by_name_says_what_it_cannot_take(x, weight, cause):
@@ -97,7 +103,7 @@ def test_each_choice_gets_a_row_of_its_own_and_the_tiles_follow_the_choices(choi
     assert (experts < 40).sum() == np.ceil(np.bincount(choices[here]) / 8).sum()
 
 
-@pytest.mark.parametrize("name", ["bfloat16", "FP8 blocks", "MXFP8", "NVFP4"])
+@pytest.mark.parametrize("name", ["bfloat16", "FP8 blocks", "MXFP8", "NVFP4", "int4"])
 def test_every_tunable_size_covers_the_columns_and_leaves_room_to_load_ahead(name):
     among = {field.name: field.metadata["among"] for field in dataclasses.fields(TILES) if field.metadata}
     for rows, columns in [(9216, 6144), (128, 6144), (6144, 192)]:

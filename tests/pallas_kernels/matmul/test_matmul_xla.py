@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from pallas_kernels.common.runs import fold_runs
-from pallas_kernels.matmul import xla
+from pallas_kernels.matmul import dense, xla
 from pallas_kernels.matmul.dense import MLPWeights, SwiGLU, matmul
 from pallas_kernels.matmul.quantized import QuantizedWeight, dequantize, e4m3_values
 from tests.pallas_kernels.matmul.test_matmul import exact, one, stacks
@@ -86,6 +86,33 @@ def test_only_the_chosen_experts_are_ever_dequantized(dtype, tokens, size):
     assert lowered.compile().memory_analysis().temp_size_in_bytes < stack.size / 4
 
 
+@pytest.mark.parametrize("name", ["AWQ", "NVFP4"])
+def test_a_4_bit_projection_is_widened_a_tile_at_a_time_forwards_and_backwards(name, monkeypatch):
+    monkeypatch.setattr(dense, "_most_widened", lambda: 2**13)
+    weight, x = one(stacks(name, 256, 1000, 1).up), np.float32(np.random.RandomState(0).randn(2, 256))
+
+    def both(x, weight):
+        out, pull_back = jax.vjp(lambda x: matmul(x, weight), x)
+        return out, pull_back(out)[0]
+
+    compiled = jax.jit(both).lower(x, weight).compile()
+    assert compiled.memory_analysis().temp_size_in_bytes < 1000 * 256
+    out, d_x = compiled(x, weight)
+    np.testing.assert_allclose(out, x @ exact(weight).T, atol=2e-5)
+    np.testing.assert_allclose(d_x, out @ exact(weight), atol=2e-4)
+
+
+def test_each_column_in_act_order_takes_its_own_groups_scale_and_zero():
+    weight = one(stacks("int4, zeros", 128, 16, 1).up)._replace(g_idx=np.random.RandomState(0).randint(0, 4, 128))
+    np.testing.assert_array_equal(dequantize(weight, jnp.float32), exact(weight))
+
+
+def test_every_e4m3_scale_of_nvfp4_counts_subnormals_too():
+    scales = np.arange(127, dtype=np.uint8).view(jnp.float8_e4m3fn)[:, None]
+    weight = QuantizedWeight(np.full((127, 8), 0x22, np.uint8), scales, np.float32([1]))
+    np.testing.assert_array_equal(jax.jit(dequantize, static_argnums=1)(weight, "float32")[:, :1], np.float32(scales))
+
+
 def test_every_e4m3_code_dequantizes_to_its_own_value():
     codes = np.arange(256, dtype=np.uint8)
     found, expected = jax.jit(e4m3_values)(codes.view(np.int8)), np.float32(codes.view(jnp.float8_e4m3fn))
@@ -96,7 +123,15 @@ def test_every_e4m3_code_dequantizes_to_its_own_value():
 @pytest.mark.parametrize("rows", [1, 4, 5, 128])
 @pytest.mark.parametrize(
     ("name", "columns"),
-    [("bfloat16", 768), ("float16", 136), ("float32", 7), ("FP8 blocks", 1152), ("MXFP8", 96), ("NVFP4", 32)],
+    [
+        ("bfloat16", 768),
+        ("float16", 136),
+        ("float32", 7),
+        ("FP8 blocks", 1152),
+        ("MXFP8", 96),
+        ("NVFP4", 32),
+        ("AWQ", 256),
+    ],
 )
 def test_products_of_few_and_many_rows_are_exact_to_float32(name, columns, rows):
     weights = stacks(name, columns, 256)

@@ -8,8 +8,8 @@ import pytest
 
 from convert import CheckpointError, convert_checkpoint, open_checkpoint, plan_conversion
 from convert.config.dialects import parse_config
-from convert.config.quantization import as_fp8
 from convert.orbax import layout
+from convert.quantizing.weights import quantized_config
 from convert.tensors.table import expected_tensors, quantized_tensors
 from minimax_jax import LLM, SamplingParams
 from tests import tiny
@@ -24,7 +24,7 @@ Q = "layers.0.self_attn.q_proj.weight"
 def quantize(tmp_path, name, **changes):
     source = tiny.write_checkpoint(tmp_path / "source", name, **changes)
     checkpoint = open_checkpoint(convert_checkpoint(source, tmp_path / "out", quantize="fp8"))
-    assert checkpoint.config == as_fp8(open_checkpoint(source).config)
+    assert checkpoint.config == quantized_config(open_checkpoint(source).config, "fp8")
     assert checkpoint.tensors == expected_tensors(checkpoint.config)
     return {key: np.asarray(values) for key, values in read_all(checkpoint).items()}
 
@@ -89,7 +89,7 @@ def test_a_weight_that_is_not_finite_is_named(tmp_path, value):
     assert not (tmp_path / "out").exists()
 
 
-@pytest.mark.parametrize(("quantize", "message"), [("fp8", "already quantized"), ("int4", "'int4', which is not")])
+@pytest.mark.parametrize(("quantize", "message"), [("fp8", "already quantized"), ("int3", "'int3', which is not")])
 def test_what_cannot_be_quantized_is_refused_before_writing(fp8_folders, tmp_path, quantize, message):
     for call in (plan_conversion, convert_checkpoint):
         with pytest.raises(CheckpointError, match=message):
@@ -123,6 +123,6 @@ def test_the_result_generates_as_its_dequantized_weights_do(tmp_path, name):
 
 def test_m1_in_fp8_takes_little_more_than_a_byte_a_parameter():
     config = parse_config(json.loads(shared("configs/MiniMax-M1-80k.json").read_text()))
-    tensors = quantized_tensors(as_fp8(config), expected_tensors(config))
-    assert tensors == expected_tensors(as_fp8(config))
+    tensors = quantized_tensors(quantized_config(config, "fp8"), expected_tensors(config))
+    assert tensors == expected_tensors(quantized_config(config, "fp8"))
     assert 1 < sum(spec.nbytes for spec in tensors.values()) / 456_089_655_296 < 1.01

@@ -1,0 +1,1 @@
+"""Quantizing a checkpoint as it is read: one file a method."""
