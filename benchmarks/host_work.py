@@ -46,7 +46,9 @@ def idle_engine(devices: int, sequences: int, longest: int) -> LLM:
     programs = llm._engine.runner.programs
     everywhere = sharding(programs.weights[0].sharding.mesh)
 
-    def forward(weights: Any, caches: Any, table: Any, latest: Any, tokens: Any, rows: Any, decode: bool) -> Any:
+    def forward(
+        weights: Any, caches: Any, table: Any, latest: Any, tokens: Any, rows: Any, _: None, decode: bool
+    ) -> Any:
         # A CPU would run a program with no arithmetic at all on the thread that launches it.
         logits = jnp.sin(rows[:, 2:3] * jnp.arange(256.0))
         return caches, table, Forwarded(logits, jnp.zeros((len(tokens), 128)), rows), {}

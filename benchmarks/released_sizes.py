@@ -10,7 +10,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from convert.metadata import open_metadata
-from minimax_jax.planning.compiling import STEPS, CompiledStep, check_can_compile, compile_step
+from minimax_jax.planning.compiling import CompiledStep, check_can_compile, compile_step, steps_of
 from minimax_jax.planning.deployment import Deployment
 from minimax_jax.planning.plan import Plan, make_plan
 
@@ -34,11 +34,11 @@ def faults(step: CompiledStep, plan: Plan, layers: int) -> list[str]:
         "does not fit": step.total_bytes <= plan.usable_bytes_per_device,
         "is over 5% from the plan": abs(step.total_bytes / plan.total_bytes_per_device - 1) <= 0.05,
         "has more temporaries than were set aside": step.temporary_bytes <= plan.activation_bytes_per_device,
-        "has 1 GiB of temporaries": step.step == "prefill" or step.temporary_bytes < 2**30,
+        "has 1 GiB of temporaries": step.step != "decode" or step.temporary_bytes < 2**30,
         "does not update its caches in place": step.in_place_bytes
         >= plan.kv_bytes_per_device + plan.state_bytes_per_device,
         f"copies {step.copies[:3]}": not step.copies,
-        "waits for the host": step.step == "prefill" or not (step.model + step.sampler).host_waits,
+        "waits for the host": step.step != "decode" or not (step.model.host_waits or step.sampler.host_waits),
         "has over three collectives a layer": sum(step.collectives.values()) <= 3 * layers + 2,
     }
     return [fault for fault, passed in checks.items() if not passed]
@@ -52,7 +52,7 @@ def compile_all(deployments: dict[str, Deployment]) -> bool:
         check_can_compile(each)
         for count in MODELS[name][2]:
             plan = make_plan(deployment := each.on(count))
-            for step in map(functools.partial(compile_step, deployment), STEPS):
+            for step in map(functools.partial(compile_step, deployment), steps_of(deployment)):
                 print(
                     f"| {name} | {count} | {step.step} | {step.total_bytes / 2**30:.1f} "
                     f"| {step.total_bytes / plan.total_bytes_per_device:.1%} | {step.temporary_bytes / 2**30:.2f} "

@@ -25,6 +25,7 @@ from convert.orbax.reading import MANIFEST_FILE, OrbaxWeights, check_small_files
 from convert.quantizing.weights import QuantizedWeights
 from convert.tensors.repacking import RepackedWeights
 from convert.tensors.specs import Index, TensorSpec
+from convert.tensors.vision import WithVision, with_checked_vision
 from convert.tensors.weights import Weights, fingerprint
 
 # One thread cannot keep a fast disk busy.
@@ -56,7 +57,7 @@ class Checkpoint:
 
     def repacked(self) -> Self:
         """With its tensors as the model holds them."""
-        return replace(self, _weights=RepackedWeights(self._weights, self.config))
+        return replace(self, _weights=WithVision(RepackedWeights(self._weights, self.config), self.config))
 
     def read(self, shardings: Mapping[str, jax.sharding.Sharding]) -> dict[str, jax.Array]:
         """Loads the named tensors in their stored dtypes. Each device is given only its own slice."""
@@ -104,6 +105,7 @@ def inspect_checkpoint(
         headers = locate_headers(source, lambda folder: before_download(check_before_download(folder)), revision)
         config, folder = read_config(headers.folder), headers.folder
         released = HuggingFaceWeights(headers.tensors, config)
+        config = with_checked_vision(config, released.set_aside)
         return Checkpoint(config, read_generation_config(folder), folder, released, headers.download)
     # The manifest comes first, since a newer format may have a config that this version would misjudge.
     manifest = read_manifest(folder) if is_orbax(folder) else None
@@ -118,7 +120,7 @@ def inspect_checkpoint(
         weights = AdaptedWeights(base, adapter, config, place)
     else:
         weights = OrbaxWeights(folder, manifest, config)
-    return Checkpoint(config, read_generation_config(folder), folder, weights)
+    return Checkpoint(with_checked_vision(config, weights.set_aside), read_generation_config(folder), folder, weights)
 
 
 def _open_base(folder: Path, described: JsonObject) -> tuple[Weights, str]:

@@ -20,6 +20,7 @@ from convert.quantizing.weights import quantized_config, requantized_tensors
 from convert.tensors.repacking import Repacking
 from convert.tensors.specs import TensorSpec
 from convert.tensors.table import expected_tensors
+from convert.tensors.vision import vision_tensors
 
 logger = logging.getLogger(__name__)
 
@@ -46,7 +47,7 @@ class Metadata:
 
     def repacked(self) -> Self:
         """With its tensors as the model holds them."""
-        return replace(self, tensors=Repacking(self.config, self.tensors).tensors)
+        return replace(self, tensors=Repacking(self.config, self.tensors).tensors | vision_tensors(self.config))
 
 
 def open_metadata(source: StrPath, revision: str | None = None) -> Metadata:
@@ -66,7 +67,8 @@ def open_metadata(source: StrPath, revision: str | None = None) -> Metadata:
     config, generation = read_config(folder), read_generation_config(folder)
     if is_orbax(folder) or any(folder.glob("*.safetensors")):
         try:
-            return Metadata(config, open_checkpoint(folder).tensors, generation, folder)
+            checkpoint = open_checkpoint(folder)
+            return Metadata(checkpoint.config, checkpoint.tensors, generation, folder)
         except CheckpointError as error:
             logger.warning("Going by the config alone, because the weights would not load. %s", error)
     return Metadata(config, expected_tensors(config), generation, folder)

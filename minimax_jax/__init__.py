@@ -8,6 +8,7 @@ from minimax_jax.functional import Cache, decode_step, generate, init_cache, pre
 from minimax_jax.llm import LLM
 from minimax_jax.loading.prepare import load
 from minimax_jax.model.stack import MiniMax
+from minimax_jax.multimodal.embedding import embed_media
 from minimax_jax.outputs import CompletionOutput, Logprob, RequestOutput
 from minimax_jax.training.objective import loss
 from minimax_jax.training.run import FinetuneResult, TrainingStep, finetune
@@ -26,6 +27,7 @@ __all__ = [
     "StructuredOutputsParams",
     "TrainingStep",
     "decode_step",
+    "embed_media",
     "finetune",
     "generate",
     "init_cache",

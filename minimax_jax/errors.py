@@ -21,6 +21,10 @@ class ContextLengthError(InputError):
         """The prompt's, if they were counted, and the most that fit."""
 
 
+class Busy(InputError):
+    """A request that could be served later, once others have finished."""
+
+
 def check_integer(name: str, value: Any, *, least: int) -> None:
     if isinstance(value, bool) or not isinstance(value, numbers.Integral) or int(value) < least:
         raise InputError(f"{name} must be an integer of at least {least}, not {value!r}.")

@@ -21,7 +21,7 @@ from minimax_jax.errors import InputError, check_integer, check_token_ids, known
 from minimax_jax.model.batch import Batch
 from minimax_jax.model.cache import LayerCaches, allocate, describe_caches, pages_for
 from minimax_jax.model.sharding import sharding
-from minimax_jax.model.stack import MiniMax, forward, whole_logits
+from minimax_jax.model.stack import Media, MiniMax, forward, whole_logits, with_media
 from pallas_kernels.attention.packing import Packing
 
 Logits = Float32[Array, "batch vocab"]
@@ -57,7 +57,11 @@ def init_cache(model: MiniMax, batch_size: int, max_length: int, *, kv_cache_dty
 
 
 def prefill(
-    model: MiniMax, cache: Cache, tokens: Int[ArrayLike, "batch length"], lengths: Int[ArrayLike, " batch"]
+    model: MiniMax,
+    cache: Cache,
+    tokens: Int[ArrayLike, "batch length"],
+    lengths: Int[ArrayLike, " batch"],
+    media: Media | None = None,
 ) -> tuple[Logits, Cache]:
     """Append the first `lengths[b]` tokens of each row to the cache, and return the logits that follow them.
 
@@ -66,7 +70,7 @@ def prefill(
     """
     tokens, lengths = _check_prompts(model, tokens, lengths, cache.lengths)
     _check_room(cache, lengths)
-    return _extend(model, cache, tokens, lengths, decode=False)
+    return _extend(model, cache, tokens, lengths, media, decode=False)
 
 
 def decode_step(model: MiniMax, cache: Cache, tokens: Int[ArrayLike, " batch"]) -> tuple[Logits, Cache]:
@@ -92,6 +96,7 @@ def generate(
     top_k: ArrayLike = 0,
     min_p: ArrayLike = 0.0,
     kv_cache_dtype: DTypeLike = "auto",
+    media: Media | None = None,
 ) -> tuple[Int[Array, "batch max_new_tokens"], Int[Array, " batch"]]:
     """Continue right-padded prompts in one program, which ends as soon as every row has stopped.
 
@@ -105,11 +110,13 @@ def generate(
         check_token_ids("stop_token_ids", stops, ndim=1, vocab_size=model.config.vocab_size)
     options = Options.spread(len(tokens), temperature, top_p, top_k, min_p)
     dtype = cache_dtype(kv_cache_dtype, model.dtype, model.mesh.devices.flat[0])
-    return _generate(model, tokens, lengths, key, jnp.asarray(stops, jnp.int32), options, max_new_tokens, dtype)
+    return _generate(model, tokens, lengths, media, key, jnp.asarray(stops, jnp.int32), options, max_new_tokens, dtype)
 
 
 @functools.partial(jax.jit, static_argnames="decode")
-def _extend(model: MiniMax, cache: Cache, tokens: Array, lengths: Array, *, decode: bool) -> tuple[Logits, Cache]:
+def _extend(
+    model: MiniMax, cache: Cache, tokens: Array, lengths: Array, media: Media | None = None, *, decode: bool
+) -> tuple[Logits, Cache]:
     rows, width = tokens.shape
     slots = jnp.arange(rows, dtype=jnp.int32)
     sound = (model.vocabulary.contains(tokens) | (jnp.arange(width) >= lengths[:, None])).all(axis=1)
@@ -120,6 +127,7 @@ def _extend(model: MiniMax, cache: Cache, tokens: Array, lengths: Array, *, deco
     batch = Batch.build(
         tokens.ravel(), Packing(page_table, slots * width, lengths, cache.lengths), slots, decode=decode
     )
+    batch = with_media(model, batch, media, tokens.shape)
     hidden, pools = forward(model, batch.ends_only(), jax.tree.map(lambda x: lax.collapse(x, 0, 2), cache.layers))
     layers = jax.tree.map(lambda pool, before: pool.reshape(before.shape), pools, cache.layers)
     logits = model.vocabulary.mask(whole_logits(model, hidden[batch.last]))
@@ -141,6 +149,7 @@ def _generate(
     model: MiniMax,
     prompts: Array,
     lengths: Array,
+    media: Media | None,
     key: PRNGKeyArray,
     stops: Array,
     options: Options,
@@ -161,7 +170,7 @@ def _generate(
 
     cache = init_cache(model, rows, width + limit, kv_cache_dtype=kv_dtype)
     loop = _Loop(jnp.int32(0), cache, jnp.zeros((rows, limit), jnp.int32), cache.lengths, jnp.ones(rows, bool))
-    loop = emit(loop, *_extend(model, cache, prompts, lengths, decode=False))
+    loop = emit(loop, *_extend(model, cache, prompts, lengths, media, decode=False))
     loop = lax.while_loop(lambda loop: (loop.step < limit) & loop.running.any(), advance, loop)
     return loop.tokens, loop.lengths
 

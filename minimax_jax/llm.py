@@ -18,6 +18,7 @@ from minimax_jax.chat.template import with_endings
 from minimax_jax.chat.turn import Turn
 from minimax_jax.config.declaring import takes
 from minimax_jax.config.engine import HostOptions, Limits, LoadOptions, RequestOptions, SourceOptions
+from minimax_jax.config.media import MediaOptions
 from minimax_jax.config.sampling import SamplingParams
 from minimax_jax.config.speculation import SpeculationOptions
 from minimax_jax.config.vllm import VllmOptions
@@ -40,10 +41,13 @@ logger = logging.getLogger(__name__)
 class LLM:
     """A model behind a continuously batching engine. Use it from one thread at a time."""
 
-    @takes(LoadOptions, SourceOptions, Limits, SpeculationOptions, RequestOptions, HostOptions, VllmOptions)
+    @takes(
+        LoadOptions, SourceOptions, Limits, MediaOptions, SpeculationOptions, RequestOptions, HostOptions, VllmOptions
+    )
     def __init__(self, model: StrPath, **options: Any) -> None:
         """`model` is an Orbax folder, a Hugging Face folder or a Hub id."""
         loading, limits, seed = LoadOptions.among(options), Limits.among(options), RequestOptions.among(options).seed
+        media = MediaOptions.among(options)
         VllmOptions.among(options).log()
         (speculation := SpeculationOptions.among(options)).log()
         pool_fraction = request_memory_pool(limits.gpu_memory_utilization)
@@ -55,7 +59,7 @@ class LLM:
             )
             source, tokenizer, capacity = prepared.source, prepared.tokenizer, prepared.capacity
             assert capacity is not None
-            self._requests = Requests(source, capacity, tokenizer, seed)
+            self._requests = Requests(prepared.config, source.generation, capacity, tokenizer, seed, media)
             self._request_ids = map(str, itertools.count())
             self._check_before_loading()
 
@@ -96,6 +100,7 @@ class LLM:
     def reset_prefix_cache(self) -> None:
         """Forget earlier prompts, so that the next request is computed whole."""
         self._engine.scheduler.allocator.forget_prefixes()
+        self._engine.runner.forget_media()
 
     def follow(self) -> None:
         """In a process other than 0, do this host's share of every step. It returns when process 0 ends."""
@@ -119,13 +124,16 @@ class LLM:
         add_generation_prompt: bool | None = None,
         continue_final_message: bool = False,
         chat_template_kwargs: Mapping[str, Any] | None = None,
+        mm_processor_kwargs: Mapping[str, Any] | None = None,
     ) -> list[RequestOutput]:
         """Write the assistant's next turn in one conversation, or in each of a list of them."""
         several = isinstance(messages, Sequence) and messages and isinstance(messages[0], list | tuple)
         conversations: Any = messages if several else [messages]
         variables = with_endings(chat_template_kwargs or {}, add_generation_prompt, continue_final_message)
         source = None if chat_template is None else read_template(chat_template)
-        make = functools.partial(self._requests.chat, tools=tools, variables=variables, source=source)
+        make = functools.partial(
+            self._requests.chat, tools=tools, variables=variables, source=source, settings=mm_processor_kwargs
+        )
         return self._finish(make, conversations, sampling_params, use_tqdm)
 
     def parse_reply(
@@ -145,10 +153,16 @@ class LLM:
         """The text of one reply, piece by piece, to a prompt or to a list of messages. Closing it frees the request."""
         return TextStream(self._engine, self._requests.streamed(prompt, sampling_params))
 
-    def logits(self, token_ids: Sequence[int], chunk_size: int | None = None) -> Float32[np.ndarray, "tokens vocab"]:
+    def logits(
+        self,
+        token_ids: Sequence[int],
+        chunk_size: int | None = None,
+        *,
+        multi_modal_data: Mapping[str, Any] | None = None,
+    ) -> Float32[np.ndarray, "tokens vocab"]:
         """The logits after each token, fed through the cache `chunk_size` at a time. A size of 1 is the decode path."""
         rows: list[np.ndarray] = []
-        self._engine.finish([self._requests.scored(token_ids, chunk_size, rows)])
+        self._engine.finish([self._requests.scored(token_ids, chunk_size, rows, multi_modal_data)])
         return np.stack(rows)
 
     def _finish(

@@ -14,6 +14,11 @@ from convert import CheckpointError
 from convert.hf.files import COMPANION_FILES
 from minimax_jax.errors import ContextLengthError, InputError
 
+PLACEHOLDERS = {"image": "]<]image[>[", "video": "]<]video[>["}
+IMAGE_START, IMAGE_END = "]<]start of image[>[", "]<]end of image[>["
+VISION_TOKENS = (*PLACEHOLDERS.values(), IMAGE_START, IMAGE_END)
+"""M3's. Only a prompt has them."""
+
 _SLICE = 2**16
 _TOKENS_A_CUT = 32
 """The most that cutting a text in two is taken to add."""

@@ -2,12 +2,14 @@
 
 import math
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any, Literal
 
 from convert.config.json_object import JsonObject, agreed, read_schedule
 from convert.config.m3 import m3_mixers, with_m3_settings
 from convert.config.model import Mixer, ModelConfig, Residual
 from convert.config.quantization import parse_quantization
+from convert.config.vision import parse_vision
 from convert.errors import CheckpointError
 
 Family = Literal["hybrid", "m2", "m3"]
@@ -125,7 +127,13 @@ def parse_config(raw: Mapping[str, Any], quantization_files: Mapping[str, Mappin
         router_bias=settings.flag("use_routing_bias", since_m2),
         quantization=quantization,
     )
-    return with_m3_settings(config, settings) if family == "m3" else config
+    if family != "m3":
+        return config
+    config = with_m3_settings(config, settings)
+    try:
+        return replace(config, vision=parse_vision(outer, config))
+    except CheckpointError as error:
+        return replace(config, no_vision=str(error))
 
 
 def parse_rope(settings: JsonObject, head_dim: int, default_theta: float | None = None) -> tuple[int, float]:

@@ -1,6 +1,6 @@
 """The settings that make one model definition into a particular MiniMax model."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Literal
 
 from convert.config.quantization.scheme import Quantization
@@ -35,6 +35,22 @@ class SparseConfig:
     """Blocks at the start of the sequence that are always chosen."""
     local_blocks: int
     """Blocks up to and including the query's own that are always chosen."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class VisionConfig:
+    hidden_size: int
+    num_layers: int
+    num_heads: int
+    mlp_width: int
+    projector_width: int
+    norm_eps: float
+    rope_theta: float
+    segment_pairs: int
+    """The pairs of a video's frames that attend to each other."""
+    image_token: int
+    video_token: int
+    resize_rule: Literal["m3", "m3.1"]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -85,6 +101,10 @@ class ModelConfig:
     shared_width: int = 0
     """The width of the expert that every token uses, or 0 for none."""
     routed_scale: float = 1.0
+
+    vision: VisionConfig | None = None
+    no_vision: str = field(default="Only M3 has a vision tower.", compare=False)
+    """Why `vision` is None, if it is."""
 
     @property
     def num_layers(self) -> int:

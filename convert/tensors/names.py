@@ -54,7 +54,7 @@ def released_names(config: ModelConfig, name: str) -> list[str]:
 
 
 def is_set_aside(config: ModelConfig, released_name: str) -> bool:
-    """Whether the model has no use for this tensor.
+    """Whether the text model has no use for this tensor.
 
     It computes buffers afresh, in float32. It does not quantize activations by stored scales, and its FP8 cache makes
     its own.

@@ -17,7 +17,7 @@ class Weights(Protocol):
     tensors: dict[str, TensorSpec]
     """The model's, under their stored names."""
     set_aside: dict[str, TensorSpec]
-    """Those that the model does not use, under their Hugging Face names less any expert's index."""
+    """Those that the text model does not use, under their Hugging Face names less any expert's index."""
 
     def read(self, name: str, index: Index) -> np.ndarray:
         """One box of a tensor of either kind, in memory of its own."""

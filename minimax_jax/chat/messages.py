@@ -113,10 +113,11 @@ def _text(index: int, message: Message) -> str:
         for part in content:
             if part.get("type") != "text" or not isinstance(part.get("text"), str):
                 raise InputError(
-                    f"Message {index} has a part of type {part.get('type')!r:.80}, but only text is supported."
+                    f"Message {index} has a part of type {part.get('type')!r:.80}, but only text, images and video "
+                    "are supported."
                 )
         return "".join(part["text"] for part in content)
-    raise InputError(f"The content of message {index} must be a string or a list of text parts, not {content!r:.80}.")
+    raise InputError(f"The content of message {index} must be a string or a list of parts, not {content!r:.80}.")
 
 
 def _reasoning(index: int, message: Message) -> str | None:

@@ -15,8 +15,9 @@ from minimax_jax.chat.formats import detect_format
 from minimax_jax.chat.messages import Entry, Message, merge_instructions, read_messages
 from minimax_jax.chat.parser import is_block_of_calls
 from minimax_jax.errors import ContextLengthError, InputError
+from minimax_jax.multimodal.parts import as_template_parts, has_marks
 from minimax_jax.structured.schema import Tool
-from minimax_jax.tokenizer import Tokenizer
+from minimax_jax.tokenizer import VISION_TOKENS, Tokenizer
 
 PROBE = "probe-7f3a"
 # Where a template does not know a role, it may know this older name for it.
@@ -45,7 +46,7 @@ class ChatTemplate:
         self._source = functools.partial(tokenizer.pretrained.get_chat_template, source)
         source = str(source or tokenizer.pretrained.chat_template)
         self.format = detect_format(source)
-        self.control = ControlTokens(tokenizer, source + " ".join(self.format.tags))
+        self.control = ControlTokens(tokenizer, source + " ".join((*self.format.tags, *VISION_TOKENS)))
         self._roles: dict[str, str] = {}
 
     def render(self, messages: Sequence[Message], tools: Sequence[Tool] | None = None, /, **variables: Any) -> str:
@@ -154,7 +155,9 @@ class ChatTemplate:
     def _adapt(self, entry: Entry) -> Message:
         escape, read = self.control.escape, ("role", "content", "tool_calls", "reasoning_content")
         message = escape({key: value for key, value in entry.given.items() if key not in read}, compared=True)
-        text, extra = self._own_words(entry.text) if entry.role == "assistant" else escape(entry.text), {}
+        words = self._own_words if entry.role == "assistant" else escape
+        parts = as_template_parts(entry.text, words) if has_marks(entry.text) else None
+        text, extra = words(entry.text), {}
 
         if entry.role == "assistant" and (self.format.think or entry.reasoning):
             # Given a string, even an empty one, a template looks for no tags of its own in the content.
@@ -171,7 +174,7 @@ class ChatTemplate:
             if not (name := escape(entry.given.get("name") or entry.answers)):
                 raise InputError(f"Message {entry.number} is a tool result with no name, and follows no call.")
             extra["name"] = name
-        return message | extra | {"role": entry.role, "content": self._content(text, **extra)}
+        return message | extra | {"role": entry.role, "content": parts or self._content(text, **extra)}
 
     def _own_words(self, text: str) -> str:
         """An assistant's text, escaped. A whole block of calls in it keeps the tokens that the model wrote it with."""

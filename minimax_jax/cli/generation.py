@@ -4,8 +4,11 @@ import contextlib
 import dataclasses
 import itertools
 import logging
+import os
+import shlex
 import sys
 from collections.abc import Iterator
+from pathlib import Path
 from typing import Annotated, Any
 
 import typer
@@ -15,16 +18,19 @@ from minimax_jax.cli.options import EngineFlags, Given, HostFlags, Model, Sampli
 from minimax_jax.config.sampling import SamplingParams
 from minimax_jax.errors import InputError
 from minimax_jax.llm import LLM
+from minimax_jax.multimodal.parts import path_or_url
 
 logger = logging.getLogger(__name__)
 
-_HELP = """/clear     forgets the conversation
+_HELP = """/image     with a file, adds that picture to the next message
+/clear     forgets the conversation
 /exit      leaves, as Ctrl-D does
 Ctrl-C     stops a reply, or drops what you have typed
 Alt-Enter  starts a new line in a message
 Up, Down   bring back earlier messages"""
 
 Conversation = list[dict[str, Any]]
+Request = str | dict[str, Any] | Conversation
 System = Annotated[str | None, typer.Option(help="A system message.", show_default=False)]
 
 
@@ -39,6 +45,10 @@ def generate(
         str, typer.Option(help="The user's message, or - to read it from stdin.", show_default=False)
     ] = "",
     system: System = None,
+    image: Annotated[
+        list[str] | None, typer.Option(help="A picture's file, for M3. May repeat.", show_default=False)
+    ] = None,
+    video: Annotated[list[str] | None, typer.Option(help="A video's file. May repeat.", show_default=False)] = None,
     raw: Annotated[bool, typer.Option("--raw", help="Continue the prompt as it is, with no chat template.")] = False,
 ) -> None:
     """Stream the reply to one prompt."""
@@ -48,7 +58,11 @@ def generate(
     check_prompt(prompt)
     if raw and system is not None:
         raise InputError("--system needs the chat template, which --raw turns off. Use one or the other.")
-    request = prompt if raw else [*_opening(system), {"role": "user", "content": prompt}]
+    media = {"image": image or [], "video": video or []}
+    parts = [{"type": kind, kind: path_or_url(each)} for kind in media for each in media[kind]]
+    request: Request = (
+        {"prompt": prompt, "multi_modal_data": media} if raw else [*_opening(system), _user(parts, prompt)]
+    )
     llm = start(model, engine | files | hosts, request, sampling)
     show_reply(llm, request, dataclasses.replace(llm.get_default_sampling_params(), **sampling), parsed=False)
     if stats := llm.spec_decoding_stats:
@@ -71,7 +85,7 @@ def chat(
     converse(llm, dataclasses.replace(llm.get_default_sampling_params(), **sampling), _opening(system))
 
 
-def start(model: str, options: Given, prompt: str | Conversation, sampling: Given) -> LLM:
+def start(model: str, options: Given, prompt: Request, sampling: Given) -> LLM:
     """Load the model, unless it would refuse this request."""
 
     class CheckedLLM(LLM):
@@ -86,7 +100,7 @@ def check_prompt(prompt: str) -> None:
         raise InputError("The prompt is empty. Give some text with --prompt.")
 
 
-def show_reply(llm: LLM, prompt: str | Conversation, params: SamplingParams, parsed: bool = True) -> dict[str, Any]:
+def show_reply(llm: LLM, prompt: Request, params: SamplingParams, parsed: bool = True) -> dict[str, Any]:
     """Print a reply as it is written, and return it as a message."""
     with contextlib.closing(llm.stream(prompt, params)) as stream:
         for piece in _set_apart(stream.parts()) if parsed else stream:
@@ -113,20 +127,41 @@ def converse(llm: LLM, params: SamplingParams, messages: Conversation) -> None:
     interactive = sys.stdin.isatty()
     if interactive:
         logger.info("/help lists the commands, and Ctrl-D leaves.")
+    images: Conversation = []
     for line in itertools.takewhile("/exit".__ne__, filter(str.strip, _typed() if interactive else _piped())):
-        if line == "/help":
-            logger.info(_HELP)
-            continue
-        if line == "/clear":
-            messages = [message for message in messages if message["role"] == "system"]
-            continue
-        asked = [*messages, {"role": "user", "content": line}]
         try:
-            messages = [*asked, show_reply(llm, asked, params)]
+            if line == "/help":
+                logger.info(_HELP)
+            elif line == "/clear":
+                messages, images = [message for message in messages if message["role"] == "system"], []
+            elif line.split()[0] == "/image":
+                images.append(_attach(llm, line.strip().removeprefix("/image").strip()))
+            else:
+                asked, images = [*messages, _user(images, line)], []
+                messages = [*asked, show_reply(llm, asked, params)]
         except (InputError, KeyboardInterrupt) as error:
             if not interactive:
                 raise
             logger.warning("\n%s", str(error) or "Stopped.")
+
+
+def _attach(llm: LLM, typed: str) -> dict[str, Any]:
+    """The file is read now, so that the conversation keeps it whatever becomes of it."""
+    if isinstance(source := path_or_url(typed), Path):
+        # A terminal quotes the name of a file that is dropped on it.
+        with contextlib.suppress(ValueError):
+            source = source if os.path.isfile(source) else Path(" ".join(shlex.split(typed)))
+        if not (typed and os.path.isfile(source := source.expanduser()) and os.access(source, os.R_OK)):
+            raise InputError(f"/image needs a picture's file, and cannot read {typed!r}.")
+        source = source.read_bytes()
+    part = {"type": "image", "image": source}
+    llm._requests.encode_chat("The picture", [_user([part], "")], None, {})
+    logger.info("The picture will go with your next message.")
+    return part
+
+
+def _user(parts: Conversation, text: str) -> dict[str, Any]:
+    return {"role": "user", "content": [*parts, {"type": "text", "text": text}] if parts else text}
 
 
 def _typed() -> Iterator[str]:

@@ -10,6 +10,7 @@ import typer
 
 from minimax_jax.config.declaring import Options, fields_of
 from minimax_jax.config.engine import HostOptions, Limits, LoadOptions, SourceOptions
+from minimax_jax.config.media import MediaOptions
 from minimax_jax.config.sampling import SamplingParams
 from minimax_jax.config.speculation import SpeculationOptions
 
@@ -47,7 +48,7 @@ def _flag_type(field: dataclasses.Field) -> Any:
 
 # A command runs one reply at a time, and more slots would only take memory from its context.
 EngineFlags = Annotated[Given, Flags(LoadOptions, Limits, max_num_seqs=1)]
-SourceFlags = Annotated[Given, Flags(SourceOptions, SpeculationOptions)]
+SourceFlags = Annotated[Given, Flags(SourceOptions, MediaOptions, SpeculationOptions)]
 HostFlags = Annotated[Given, Flags(HostOptions)]
 _ONLY_IN_PYTHON = ("n", "logprobs", "prompt_logprobs", "skip_special_tokens", "logit_bias", "structured_outputs")
 SamplingFlags = Annotated[Given, Flags(SamplingParams, without=_ONLY_IN_PYTHON, max_tokens=1024)]

@@ -14,7 +14,7 @@ from minimax_jax.config.speculation import SpeculationOptions
 from minimax_jax.engine.sizing import warn_if_snapshots_gave_way
 from minimax_jax.loading.kernels import for_device
 from minimax_jax.loading.speculation import prepare_speculation
-from minimax_jax.planning.compiling import STEPS, check_can_compile, compile_step
+from minimax_jax.planning.compiling import check_can_compile, compile_step, steps_of
 from minimax_jax.planning.deployment import Deployment
 from minimax_jax.planning.gpus import GPUS
 from minimax_jax.planning.plan import make_plan
@@ -69,7 +69,7 @@ def plan(
         print(*describe_plan(result), sep="\n", flush=True)
     if compile_ and not result.fits:
         logger.warning("Nothing was compiled, because the model does not fit.")
-    for step in STEPS if compile_ and result.fits else ():
+    for step in steps_of(deployment) if compile_ and result.fits else ():
         logger.info("Compiling the %s step, which can take a minute or two", step)
         compiled.append(compile_step(deployment, step))
         if not as_json:

@@ -9,6 +9,7 @@ import typer
 from minimax_jax.chat.formats import detect_format
 from minimax_jax.cli.options import Flags, Given, HostFlags, Model, expand_flags
 from minimax_jax.config.engine import PARSERS, Limits, LoadOptions, RequestOptions, ServerOptions, SourceOptions
+from minimax_jax.config.media import MediaOptions
 from minimax_jax.config.speculation import SpeculationOptions
 from minimax_jax.config.vllm import VllmOptions
 from minimax_jax.errors import InputError
@@ -20,7 +21,7 @@ logger = logging.getLogger(__name__)
 
 ServerFlags = Annotated[Given, Flags(ServerOptions)]
 EngineFlags = Annotated[
-    Given, Flags(LoadOptions, SourceOptions, Limits, SpeculationOptions, RequestOptions, VllmOptions)
+    Given, Flags(LoadOptions, SourceOptions, Limits, MediaOptions, SpeculationOptions, RequestOptions, VllmOptions)
 ]
 
 

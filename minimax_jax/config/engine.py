@@ -46,6 +46,7 @@ class LoadOptions(Options):
     kernels: Kernels = option("auto", "pallas, xla, or auto for Pallas where it passes a check.")
     fp8_activations: bool = option(False, "Multiply FP8-block weights by FP8 activations. It costs accuracy.")
     load_format: LoadFormat = option("auto", "dummy makes random weights, and needs only a config.json.")
+    language_model_only: bool = option(False, "Leave M3's vision tower out, and refuse images.")
 
     def __post_init__(self) -> None:
         super().__post_init__()

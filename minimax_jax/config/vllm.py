@@ -25,8 +25,7 @@ class VllmOptions(Options):
     disable_hybrid_kv_cache_manager: bool = option(False, "All layers share one page table.")
     distributed_executor_backend: str | None = option(None, "One process drives all of a host's devices.")
     swap_space: float | None = option(None, "A preempted sequence is recomputed.")
-    language_model_only: bool = option(False, "Only the language model is loaded.")
-    mm_encoder_tp_mode: str | None = option(None, "Only the language model is loaded.")
+    mm_encoder_tp_mode: str | None = option(None, "The vision tower is split as the model is.")
 
     def log(self) -> None:
         for field in dataclasses.fields(self):

@@ -1,7 +1,7 @@
 """Who holds which KV pages and lightning states, and which of them a new sequence can reuse.
 
-A full page is named by a digest of every token up to its end. A snapshot is a lightning state at the end of a page, and
-has the same name. A sequence starts after the longest prefix that has all of its pages and, in a hybrid, a snapshot.
+A full page is named by a digest of every token and image up to its end. A snapshot is a lightning state there, and has
+the same name. A sequence starts after the longest prefix that has all of its pages and, in a hybrid, a snapshot.
 Snapshots are never copied: one step writes its state there in place of the slot, and the next reads it from there.
 
 Nothing is cleared on release: the model never reads a position or a state that was not written for those tokens.
@@ -14,6 +14,7 @@ from array import array
 from minimax_jax.engine.pool import Pool
 from minimax_jax.engine.sequence import Chunk, Fork, Sequence
 from minimax_jax.model.cache import pages_for
+from minimax_jax.multimodal.segments import within
 from pallas_kernels.attention import PAGE_SIZE
 
 
@@ -153,5 +154,9 @@ def _prefixes(sequence: Sequence) -> list[bytes]:
     for index in range(len(names), len(sequence.tokens) // PAGE_SIZE):
         page = array("i", sequence.tokens[index * PAGE_SIZE : (index + 1) * PAGE_SIZE])
         before = names[-1] if names else hashlib.sha256(f"salt {sequence.cache_salt!a}".encode()).digest()
-        names.append(hashlib.sha256(before + page.tobytes()).digest())
+        shown = within(sequence.placeholders, index * PAGE_SIZE, (index + 1) * PAGE_SIZE)
+        pixels = (
+            array("i", (start, length, first)).tobytes() + segment.digest for start, length, segment, first in shown
+        )
+        names.append(hashlib.sha256(b"".join([before, page.tobytes(), *pixels])).digest())
     return names

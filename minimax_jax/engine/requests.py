@@ -8,8 +8,8 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
-from convert.checkpoint import Checkpoint
-from convert.metadata import Metadata
+from convert.config.generation import GenerationConfig
+from convert.config.model import ModelConfig
 from minimax_jax.chat.control_tokens import unescape
 from minimax_jax.chat.formats import detect_format
 from minimax_jax.chat.formats.base import PLAIN
@@ -17,12 +17,16 @@ from minimax_jax.chat.grammar import FREE, ToolChoice, reply_grammar
 from minimax_jax.chat.parser import parse_reply
 from minimax_jax.chat.template import ChatTemplate
 from minimax_jax.chat.turn import Turn
+from minimax_jax.config.media import MediaOptions
 from minimax_jax.config.sampling import MOST_BIASED, SamplingParams
 from minimax_jax.engine.detokenizer import ReplyText
 from minimax_jax.engine.sequence import Sequence
 from minimax_jax.engine.sizing import Capacity
 from minimax_jax.errors import ContextLengthError, InputError, check_integer, check_token_ids
 from minimax_jax.model.vocabulary import Vocabulary
+from minimax_jax.multimodal.parts import listed_parts, take_parts, without_marks
+from minimax_jax.multimodal.processor import Processor
+from minimax_jax.multimodal.segments import Placeholder
 from minimax_jax.outputs import RequestMetrics, RequestOutput
 from minimax_jax.structured.bad_words import BadWords
 from minimax_jax.tokenizer import Tokenizer
@@ -31,7 +35,15 @@ if TYPE_CHECKING:
     from minimax_jax.structured.matcher import GrammarCompiler
 
 Prompt = str | Mapping[str, Any]
-"""Text, `{"prompt": text}` or `{"prompt_token_ids": ids}`. Either mapping may also have a `"cache_salt"`."""
+"""Text, `{"prompt": text}` or `{"prompt_token_ids": ids}`. Either mapping may also have `"multi_modal_data"`,
+`"mm_processor_kwargs"` and `"cache_salt"`."""
+
+
+class Encoded(NamedTuple):
+    text: str | None
+    tokens: Any
+    placeholders: list[Placeholder]
+    turn: Turn | None = None
 
 
 class Request(NamedTuple):
@@ -59,9 +71,16 @@ class Requests:
     """Makes the requests that one engine can run. Several threads may use it at once."""
 
     def __init__(
-        self, source: Metadata | Checkpoint, capacity: Capacity, tokenizer: Tokenizer | None, seed: int | None
+        self,
+        config: ModelConfig,
+        generation: GenerationConfig,
+        capacity: Capacity,
+        tokenizer: Tokenizer | None,
+        seed: int | None,
+        media: MediaOptions,
     ) -> None:
-        self._vocab_size, self._generation = source.config.vocab_size, source.generation
+        self._vocab_size, self._generation = config.vocab_size, generation
+        self.processor = Processor(config, tokenizer, media, capacity.max_model_len)
         self.vocabulary = Vocabulary(self._vocab_size, self._vocab_size)
         """Loading finds the true one, which grammars need."""
         self._templates = functools.lru_cache(maxsize=4)(self._make_template)
@@ -108,41 +127,47 @@ class Requests:
         variables: Mapping[str, Any] | None = None,
         choice: ToolChoice = FREE,
         source: str | None = None,
+        settings: Any = None,
     ) -> Request:
         """A request for the assistant's next turn. `source` is a chat template to use in place of the model's."""
         params = self._check_params(params)
-        return self._request(name, *self.encode_chat(name, messages, tools, variables or {}, source), params, choice)
+        encoded = self.encode_chat(name, messages, tools, variables or {}, source, settings)
+        return self._request(name, encoded, params, choice)
 
     def encode_chat(
-        self, name: str, messages: Any, tools: Any, variables: Mapping[str, Any], source: str | None = None
-    ) -> tuple[str, list[int], Turn]:
-        template = self._templates(source)
-        escaped = template.render(messages, tools, **variables)
+        self,
+        name: str,
+        messages: Any,
+        tools: Any,
+        variables: Mapping[str, Any],
+        source: str | None = None,
+        settings: Any = None,
+    ) -> Encoded:
+        template, (messages, given) = self._templates(source), take_parts(messages)
+        self.processor.check(given)
+        escaped, parts = without_marks(template.render(messages, tools, **variables), given)
+        if len(parts) != len(given):
+            raise InputError(
+                "This model's chat template drops or repeats an image or a video. Move it to a user message."
+            )
         self.need_tokenizer().check_size(name, text := unescape(escaped), self._capacity.max_model_len)
         turn = Turn.after(escaped, template.format, tools)
         if variables.get("continue_final_message"):
             turn = dataclasses.replace(turn, thinking=False)
-        return text, template.control.encode(escaped), turn
+        return Encoded(text, *self.processor.process(escaped, parts, template.control.encode, settings), turn)
 
     def completion(self, name: str, prompt: Prompt, params: SamplingParams | None) -> Request:
         """A request to continue a prompt, which errors call `name`."""
         params, fields = self._check_params(params), dict(prompt) if isinstance(prompt, Mapping) else {"prompt": prompt}
         if not isinstance(salt := fields.pop("cache_salt", ""), str):
             raise InputError(f"The cache_salt of {name} must be a string, not {salt!r:.80}.")
-        request = self._request(name, *self._encode(name, fields), None, params)
+        request = self._request(name, self._encode(name, fields), params)
         for sequence in request.sequences:
             sequence.cache_salt = salt
         return request
 
-    def _request(
-        self,
-        name: str,
-        text: str | None,
-        tokens: Any,
-        turn: Turn | None,
-        params: SamplingParams,
-        choice: ToolChoice = FREE,
-    ) -> Request:
+    def _request(self, name: str, encoded: Encoded, params: SamplingParams, choice: ToolChoice = FREE) -> Request:
+        text, tokens, placeholders, turn = encoded
         tokens, longest = self._check_prompt(name, tokens, room=1), self._capacity.max_model_len
         constraint = self._constraint(turn, params, choice)
         with self._seeding:
@@ -156,6 +181,7 @@ class Requests:
                 max_chunk=longest,
                 reply=ReplyText(self._tokenizer, params, turn),
                 constraint=constraint and constraint.copy(),
+                placeholders=placeholders,
                 logprobs=None if params.logprobs is None else [],
                 prompt_logprobs=None if params.prompt_logprobs is None or index else [None],
             )
@@ -178,16 +204,18 @@ class Requests:
             raise InputError("stream gives the text of one reply. For n, logprobs or prompt_logprobs, use generate.")
         return request
 
-    def scored(self, token_ids: Any, chunk_size: int | None, logits: list[np.ndarray]) -> Sequence:
+    def scored(self, token_ids: Any, chunk_size: int | None, logits: list[np.ndarray], media: Any = None) -> Sequence:
         """A sequence that has no reply, and appends the logits after each of its tokens to `logits`."""
-        tokens, most = self._check_prompt("token_ids", token_ids, room=0), self._capacity.max_num_batched_tokens
+        encoded = self._encode("token_ids", {"prompt_token_ids": token_ids, "multi_modal_data": media})
+        tokens, most = self._check_prompt("token_ids", encoded.tokens, room=0), self._capacity.max_num_batched_tokens
         if chunk_size is not None:
             check_integer("chunk_size", chunk_size, least=1)
             if min(chunk_size, len(tokens)) > most:
                 raise InputError(f"chunk_size is {chunk_size}, but max_num_batched_tokens is {most}. Raise that too.")
         params = SamplingParams(temperature=0)
         key, reply = np.zeros(2, np.uint32), ReplyText(None, params)
-        return Sequence(tokens, params, key, len(tokens), chunk_size or most, reply, prompt_logits=logits)
+        rest: dict[str, Any] = {"placeholders": encoded.placeholders, "prompt_logits": logits}
+        return Sequence(tokens, params, key, len(tokens), chunk_size or most, reply, **rest)
 
     def _check_params(self, params: SamplingParams | None) -> SamplingParams:
         if params is None:
@@ -205,17 +233,18 @@ class Requests:
             raise InputError("Stop strings need a tokenizer, and this checkpoint has none. Use stop_token_ids.")
         return params
 
-    def _encode(self, name: str, fields: dict[str, Any]) -> tuple[str | None, Any]:
+    def _encode(self, name: str, fields: dict[str, Any]) -> Encoded:
+        data, settings = fields.pop("multi_modal_data", None), fields.pop("mm_processor_kwargs", None)
+        self.processor.check(parts := [] if data is None else listed_parts(data))
         match fields:
-            case {"multi_modal_data": _}:
-                raise InputError(
-                    f"{name} has multi_modal_data, but images and video are not supported. Send only text."
-                )
+            case {"prompt_token_ids": tokens} if len(fields) == 1 and not parts:
+                return Encoded(None, tokens, [])
             case {"prompt_token_ids": tokens} if len(fields) == 1:
-                return None, tokens
+                tokens = self._check_prompt(name, tokens, room=0)
+                return Encoded(None, *self.processor.process(tokens, parts, self.need_tokenizer().encode, settings))
             case {"prompt": str(text)} if len(fields) == 1:
                 self.need_tokenizer().check_size(name, text, self._capacity.max_model_len)
-                return text, self.need_tokenizer().encode(text)
+                return Encoded(text, *self.processor.process(text, parts, self.need_tokenizer().encode, settings))
         raise InputError(
             f'{name} must be a string, {{"prompt": text}} or {{"prompt_token_ids": ids}}, not {fields!r:.80}.'
         )

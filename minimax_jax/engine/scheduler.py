@@ -63,7 +63,8 @@ class Scheduler:
             left = sequence.length - sequence.computed - bool(self.waiting and self._leads(sequence))
             if left:
                 chunk = self.allocator.next_chunk(sequence, min(left, sequence.max_chunk, budget))
-                (plan.decode if chunk.length == 1 else plan.prefill).append(chunk)
+                # Only a step with prompts in it takes embeddings from the tower.
+                (plan.decode if chunk.length == 1 and not any(chunk.placeholders) else plan.prefill).append(chunk)
                 budget -= chunk.length
         return plan
 

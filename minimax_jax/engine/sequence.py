@@ -11,6 +11,7 @@ from jaxtyping import Float32, UInt32
 from minimax_jax.config.sampling import SamplingParams
 from minimax_jax.engine.detokenizer import ReplyText
 from minimax_jax.errors import InputError
+from minimax_jax.multimodal.segments import Placeholder, within
 from minimax_jax.outputs import CompletionOutput, FinishReason, TokenLogprobs
 
 
@@ -43,6 +44,8 @@ class Sequence:
     constraint: Constraint | None = None
     cache_salt: str = ""
     """It shares cached prefixes only with sequences that have the same."""
+    placeholders: list[Placeholder] = field(default_factory=list)
+    """Where the prompt has images and video, in order."""
     prompt_length: int = field(init=False)
 
     computed: int = 0
@@ -171,6 +174,10 @@ class Chunk(NamedTuple):
     @property
     def length(self) -> int:
         return self.end - self.start
+
+    @property
+    def placeholders(self) -> Iterator[Placeholder]:
+        return within(self.sequence.placeholders, self.start, self.end)
 
 
 class Fork(NamedTuple):

@@ -15,11 +15,13 @@ from minimax_jax.config.engine import Limits
 from minimax_jax.config.sampling import MOST_BIASED
 from minimax_jax.engine.speculation.proposer import Proposer
 from minimax_jax.engine.worker.buckets import make_buckets
+from minimax_jax.engine.worker.encoder import KEPT_TOKENS
 from minimax_jax.engine.worker.steps import History, Latest, State
 from minimax_jax.errors import InputError
 from minimax_jax.model.cache import bytes_per_device, describe_caches, pages_for
 from minimax_jax.model.sharding import sharding, ways
 from minimax_jax.model.stack import MiniMax
+from minimax_jax.model.vision import BUCKETS, PATCH_VALUES
 from minimax_jax.runtime import format_bytes
 from pallas_kernels.attention.pages import PAGE_SIZE
 from pallas_kernels.dispatch import is_host
@@ -76,12 +78,13 @@ def footprint(model: MiniMax, limits: Limits, proposer: Proposer | None = None) 
     snapshots = _snapshots(model, limits)
     width = pages_for(limits.max_model_len or model.config.max_positions or UNSTATED_CONTEXT)
     states = describe(pages=0, slots=limits.max_num_seqs, snapshots=snapshots, table_width=width)
+    step = _activation_bytes(model, limits) + (_speculation_bytes(model, limits, proposer) if proposer else 0)
     return Footprint(
         kv_dtype=kv_dtype,
         snapshots=snapshots,
         weights=bytes_per_device((model, proposer)),
         states=bytes_per_device(states),
-        activations=_activation_bytes(model, limits) + (_speculation_bytes(model, limits, proposer) if proposer else 0),
+        activations=_with_vision_bytes(model, limits, step),
         page=bytes_per_device(describe(pages=1, slots=0, snapshots=0)),
     )
 
@@ -232,6 +235,16 @@ def _activation_bytes(model: MiniMax, limits: Limits) -> int:
         4 * config.hidden_size + max(mixer, experts, 4 * config.dense_width // model.mesh.size)
     )
     return 4 * (activations + 8 * limits.max_num_seqs * config.vocab_size) + 2**29
+
+
+def _with_vision_bytes(model: MiniMax, limits: Limits, step: int) -> int:
+    """The tower never runs together with a step, so they share their temporaries. Its results are kept beside them."""
+    if (vision := model.config.vision) is None:
+        return step
+    heads = vision.hidden_size // (1 if vision.num_heads % model.mesh.size else model.mesh.size)
+    tower = BUCKETS[-1] * (PATCH_VALUES + 4 * (2 * vision.hidden_size + 4 * heads)) + 2**29
+    rows = KEPT_TOKENS + max(limits.max_num_batched_tokens, 2 * limits.max_num_seqs)
+    return max(step, tower) + rows * model.config.hidden_size * model.dtype.itemsize
 
 
 def _speculation_bytes(model: MiniMax, limits: Limits, proposer: Proposer) -> int:

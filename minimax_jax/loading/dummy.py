@@ -16,6 +16,7 @@ from convert.lora.adapters import is_adapter
 from convert.metadata import Metadata
 from convert.tensors import forms
 from convert.tensors.specs import BYTE, FP8, TensorSpec
+from convert.tensors.vision import VISION
 
 _FP8_LIMIT = 448.0
 _FP4_RMS, _INT4_RMS = 2.9, 4.6  # of the sixteen codes, drawn evenly
@@ -35,6 +36,9 @@ class RandomWeights(Metadata):
 
     def _range(self, name: str) -> tuple[float, float]:
         (module, _, part), spec = name.rpartition("."), self.tensors[name]
+        if name.startswith(VISION) and part == "weight":
+            bound = math.sqrt(3 / math.prod(spec.shape[1:]))
+            return (-bound, bound) if spec.shape[1:] else (0.8, 1.2)
         if name.endswith("norm.weight"):
             return 0.8 - self.config.norm_offset, 1.2 - self.config.norm_offset
         if name.endswith("bias") or is_adapter(name):

@@ -22,6 +22,7 @@ from minimax_jax.errors import InputError
 from minimax_jax.model.cache import pages_for
 from minimax_jax.model.fusing import fused
 from minimax_jax.model.stack import MiniMax
+from minimax_jax.model.vision import buckets_for, padding
 from pallas_kernels import dispatch
 
 
@@ -62,6 +63,8 @@ def choose_kernels(
     def trace(buckets: list[Bucket]) -> None:
         for bucket in buckets:
             jax.eval_shape(functools.partial(step, bucket), model, proposer, state)
+        for size in buckets_for(limits.max_model_len or UNSTATED_CONTEXT) if model.vision else ():
+            jax.eval_shape(lambda vision, *arrays: vision(*arrays), model.vision, *padding(size))
 
     if model.kernels == "auto":
         dispatch.check_ahead(lambda: trace(buckets), model.mesh.devices.flat[0].device_kind, hosts.gather)

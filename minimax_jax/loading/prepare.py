@@ -4,7 +4,7 @@ import contextlib
 import functools
 import logging
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, cast
 
 import jax
@@ -19,6 +19,7 @@ from convert.metadata import open_metadata
 from convert.tensors.forms import FP8_SCALE
 from convert.tensors.repacking import Repacking
 from convert.tensors.specs import BYTE, TensorSpec
+from convert.tensors.vision import vision_tensors
 from minimax_jax.config.declaring import takes
 from minimax_jax.config.dtypes import model_dtype
 from minimax_jax.config.engine import QUANTIZATIONS, Limits, LoadOptions, SourceOptions
@@ -59,11 +60,15 @@ class PreparedModel:
     tokenizer: Tokenizer | None = None
     speculation: Speculation | None = None
 
+    @property
+    def config(self) -> ModelConfig:
+        return _as_loaded(self.source.config, self.options)
+
     def describe(self) -> MiniMax:
         config, tensors, options = self.source.config, self.source.tensors, self.options
         mesh = make_mesh(config, options.tensor_parallel_size, options.expert_parallel_size)
         model = describe_model(config, tensors, mesh, options)
-        if unread := sorted(self.source.repacked().tensors.keys() - named_weights(model).keys()):
+        if unread := sorted(Repacking(config, tensors).tensors.keys() - named_weights(model).keys()):
             raise CheckpointError(f"The checkpoint holds {unread[0]}, which this model has no use for.")
         if self.layers:
             model.layers = nnx.List(list(model.layers)[: self.layers])
@@ -131,6 +136,8 @@ def prepare(
             source = inspect_checkpoint(path, options.revision, lambda config: check(RandomWeights.of(config)))
         tokenizer, real = choose_tokenizer(source, files), isinstance(source, Checkpoint)
         speculation = prepare_speculation(speculative, path, options.revision, source.config, needs_weights=real)
+    if source.config.name_prefix and not (source.config.vision or options.language_model_only):
+        logger.warning("This M3 will take only text. %s", source.config.no_vision)
     if files.quantization == "experts_int8":
         logger.warning("experts_int8 is taken as fp8: experts and projections get 8 bits, in FP8 blocks and not int8.")
     if (stop := max(stop_tokens(source, tokenizer), default=0)) >= source.config.vocab_size:
@@ -152,6 +159,12 @@ def _as_named(source: Source, quantization: str | None) -> Source:
     raise InputError(f"quantization is {quantization}, but the checkpoint {found}. Leave quantization out.")
 
 
+def _as_loaded(config: ModelConfig, options: LoadOptions) -> ModelConfig:
+    if options.language_model_only and config.vision:
+        return replace(config, vision=None, no_vision="language_model_only has left its vision tower out.")
+    return config
+
+
 @takes(LoadOptions)
 def load(path: StrPath, **options: Any) -> MiniMax:
     """Load an Orbax folder, a Hugging Face folder or a Hub id as a Flax module. Each device reads only its slice."""
@@ -162,7 +175,8 @@ def describe_model(
     config: ModelConfig, tensors: Mapping[str, TensorSpec], mesh: AnyMesh, options: LoadOptions
 ) -> MiniMax:
     """The model with a shape, dtype and sharding in place of each weight: enough to size it and to compile it."""
-    tensors = Repacking(config, tensors).tensors
+    config = _as_loaded(config, options)
+    tensors = Repacking(config, tensors).tensors | vision_tensors(config)
     fp8_scales = {spec.dtype for name, spec in tensors.items() if name.endswith(FP8_SCALE)}
     if options.fp8_activations and (BYTE in fp8_scales or not fp8_scales):
         raise InputError(

@@ -22,7 +22,7 @@ from minimax_jax.model.stack import MiniMax
 from minimax_jax.model.vocabulary import Vocabulary
 from minimax_jax.model.weights import named_weights
 from minimax_jax.runtime import format_bytes
-from minimax_jax.tokenizer import Tokenizer
+from minimax_jax.tokenizer import VISION_TOKENS, Tokenizer
 
 Source = Checkpoint | RandomWeights
 
@@ -94,6 +94,7 @@ def _find_vocabulary(model: MiniMax, tokenizer: Tokenizer | None, stop: tuple[in
     num_tokens = min(max(tokenizer.ids) + 1, size)
     blank = np.flatnonzero(_blank_rows(model.embed_tokens.weight[...], model.mesh)).tolist()
     untrained = (tokenizer.added_ids.intersection(blank) | (set(range(num_tokens)) - tokenizer.ids)) - set(stop)
+    untrained |= {id for id in map(tokenizer.backend.token_to_id, VISION_TOKENS) if id is not None}
     return Vocabulary(size, num_tokens, tuple(sorted(untrained)), stop)
 
 

@@ -6,7 +6,7 @@ from typing import Any, Self, TypeVar
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Bool, Float32, Int, Shaped
+from jaxtyping import Array, Bool, Float, Float32, Int, Shaped
 
 from pallas_kernels.attention import PAGE_SIZE
 from pallas_kernels.attention.packing import Packing, PerRow, locate_tokens
@@ -50,6 +50,9 @@ class Batch:
     """In a mixed batch, the rows r whose only token is token r."""
     lanes: int = field(default=1, metadata={"static": True})
     """With no cache, the equal parts that the tokens can be cut into without cutting a sequence."""
+    media: Float[Array, "tokens hidden"] | None = None
+    placeholders: Bool[Array, " tokens"] | None = None
+    """The tokens whose embeddings are those rows of `media`."""
 
     @classmethod
     def build(

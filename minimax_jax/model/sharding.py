@@ -30,6 +30,8 @@ LOGICAL_AXES = {
     "expert_width": ("kv", "rest"),
 }
 
+REPLICATED = PartitionSpec()
+
 AnyMesh = Mesh | AbstractMesh
 """An abstract mesh has no devices, and is enough to size a model."""
 

@@ -1,27 +1,29 @@
 """The whole model, and the boundary between global arrays and each device's slices."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
 from flax import nnx
-from jax.sharding import Mesh, PartitionSpec
-from jaxtyping import Array, ArrayLike, Float32, Int
+from jaxtyping import Array, ArrayLike, Float, Float32, Int
 
-from minimax_jax.errors import check_token_ids
+from minimax_jax.errors import InputError, check_token_ids
 from minimax_jax.model.batch import Batch, Hidden
 from minimax_jax.model.cache import CACHE_SPECS, UNCOMMITTED_SPECS, LayerCache, LayerCaches
 from minimax_jax.model.layers.block import Block
 from minimax_jax.model.layers.lightning import decay_slopes
 from minimax_jax.model.layers.linear import Embedding
 from minimax_jax.model.layers.norm import RMSNorm
-from minimax_jax.model.sharding import partition
+from minimax_jax.model.sharding import REPLICATED, partition
+from minimax_jax.model.vision import Vision
 from minimax_jax.model.vocabulary import Vocabulary
-from minimax_jax.model.weights import Blueprint, named_weights
+from minimax_jax.model.weights import Blueprint, per_device
 
 Caches = TypeVar("Caches", LayerCaches, None)
-REPLICATED = PartitionSpec()
+Media = Float[ArrayLike, "*batch length hidden"]
+"""What `embed_media` gives for each row of tokens."""
 
 
 @jax.jit
@@ -47,11 +49,14 @@ class MiniMax(nnx.Module):
         self.layers = nnx.List(Block(blueprint / f"layers.{i}", i) for i in range(config.num_layers))
         self.norm = RMSNorm(blueprint / "norm")
         self.lm_head = Embedding(blueprint / "lm_head") if "lm_head.weight" in blueprint else None
+        self.vision = Vision(blueprint / "vision", config.vision) if config.vision else None
 
-    def __call__(self, tokens: Int[ArrayLike, "batch length"]) -> Float32[Array, "batch length vocab"]:
+    def __call__(
+        self, tokens: Int[ArrayLike, "batch length"], media: Media | None = None
+    ) -> Float32[Array, "batch length vocab"]:
         """The logits at every position, with no cache. This is the differentiable path."""
         check_token_ids("tokens", tokens, ndim=2, vocab_size=self.config.vocab_size)
-        return _all_logits(self, jnp.asarray(tokens, jnp.int32))
+        return _all_logits(self, jnp.asarray(tokens, jnp.int32), media)
 
     @property
     def stop_token_ids(self) -> tuple[int, ...]:
@@ -64,20 +69,16 @@ class MiniMax(nnx.Module):
         return per_device(self, self.mesh, function, in_specs, out_specs)
 
 
-def per_device(
-    modules: Any, mesh: Mesh, function: Callable[..., Any], in_specs: tuple[Any, ...], out_specs: Any
-) -> Callable[..., Any]:
-    """Turn `function(local_modules, *local_args)` into a function of the global `args`."""
-    weights, structure = jax.tree.flatten(modules)
-    specs = [partition(variable.axes) for variable in named_weights(modules).values()]
-    mapped = jax.shard_map(
-        lambda weights, *args: function(jax.tree.unflatten(structure, weights), *args),
-        mesh=mesh,
-        in_specs=(specs, *in_specs),
-        out_specs=out_specs,
-        check_vma=False,
-    )
-    return lambda *args: mapped(weights, *args)
+def with_media(model: MiniMax, batch: Batch, media: Media | None, shape: tuple[int, ...]) -> Batch:
+    """The batch of tokens that had this shape, in which the placeholders take their embeddings from `media`."""
+    if media is None:
+        return batch
+    if (vision := model.config.vision) is None:
+        raise InputError(f"media is given, but this model takes only text. {model.config.no_vision}")
+    if jnp.shape(media) != (expected := (*shape, model.config.hidden_size)):
+        raise InputError(f"media must be {list(expected)}, with a row for each token, not {list(jnp.shape(media))}.")
+    placeholders = (batch.tokens == vision.image_token) | (batch.tokens == vision.video_token)
+    return replace(batch, media=jnp.reshape(media, (len(placeholders), -1)), placeholders=placeholders)
 
 
 def forward(model: MiniMax, batch: Batch, caches: Caches) -> tuple[Hidden, Caches]:
@@ -118,6 +119,8 @@ def run_layers(
 ) -> tuple[Hidden, LayerCaches | None]:
     """Inside `shard_map`: one device's part of `forward`. A caller that watches the layers brings its `run_block`."""
     x, updated, in_full = model.embed_tokens.lookup(batch.tokens), [], batch.in_full()
+    if batch.media is not None and batch.placeholders is not None:
+        x = jnp.where(batch.placeholders[:, None], batch.media, x)
     for index, block in enumerate(model.layers):
         mixer_args = (
             [jnp.asarray(decay_slopes(model.config, index))] if model.config.mixers[index] == "lightning" else []
@@ -148,8 +151,10 @@ def whole_logits(model: MiniMax, hidden: Hidden) -> Float32[Array, "tokens vocab
 
 
 @jax.jit
-def _all_logits(model: MiniMax, tokens: Int[Array, "batch length"]) -> Float32[Array, "batch length vocab"]:
-    hidden, _ = forward(model, Batch.whole(tokens), None)
+def _all_logits(
+    model: MiniMax, tokens: Int[Array, "batch length"], media: Media | None
+) -> Float32[Array, "batch length vocab"]:
+    hidden, _ = forward(model, with_media(model, Batch.whole(tokens), media, tokens.shape), None)
     # Under jit a bad id cannot raise, so it spoils its row visibly.
     valid = model.vocabulary.contains(tokens).all(axis=1)
     return jnp.where(valid[:, None, None], unembed(model, hidden).reshape(*tokens.shape, -1), jnp.nan)

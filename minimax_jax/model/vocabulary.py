@@ -13,7 +13,7 @@ class Vocabulary:
     num_tokens: int
     """Ids from here on have a row but no token."""
     untrained_ids: tuple[int, ...] = ()
-    """Added tokens whose embedding is all zeros, and gaps in the tokenizer's ids."""
+    """Added tokens whose embedding is all zeros, gaps in the tokenizer's ids, and the tokens that stand for images."""
     stop_token_ids: tuple[int, ...] = ()
 
     def contains(self, tokens: Int[Array, "*shape"]) -> Bool[Array, "*shape"]:

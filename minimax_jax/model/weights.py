@@ -14,7 +14,7 @@ from jax.typing import DTypeLike
 from convert.config.model import ModelConfig
 from convert.tensors.specs import TensorSpec
 from minimax_jax.errors import InputError
-from minimax_jax.model.sharding import Axes, sharding, ways
+from minimax_jax.model.sharding import Axes, partition, sharding, ways
 from pallas_kernels.dispatch import Kernels
 
 
@@ -75,6 +75,22 @@ def named_weights(module: Any) -> dict[str, Any]:
     """Every variable of a module by its name in the checkpoint, in the order of the module's pytree leaves."""
     found = jax.tree.leaves_with_path(module, is_leaf=lambda node: isinstance(node, nnx.Variable))
     return {jax.tree_util.keystr(path, simple=True, separator="."): variable for path, variable in found}
+
+
+def per_device(
+    modules: Any, mesh: Mesh, function: Callable[..., Any], in_specs: tuple[Any, ...], out_specs: Any
+) -> Callable[..., Any]:
+    """Turn `function(local_modules, *local_args)` into a function of the global `args`."""
+    weights, structure = jax.tree.flatten(modules)
+    specs = [partition(variable.axes) for variable in named_weights(modules).values()]
+    mapped = jax.shard_map(
+        lambda weights, *args: function(jax.tree.unflatten(structure, weights), *args),
+        mesh=mesh,
+        in_specs=(specs, *in_specs),
+        out_specs=out_specs,
+        check_vma=False,
+    )
+    return lambda *args: mapped(weights, *args)
 
 
 def taking_flat_weights(structure: Any, function: Callable[..., Any], **fixed: Any) -> Callable[..., Any]:

@@ -18,13 +18,12 @@ from minimax_jax.errors import InputError
 from minimax_jax.loading.kernels import choose_kernels
 from minimax_jax.model.cache import bytes_per_device
 from minimax_jax.model.sharding import make_mesh
+from minimax_jax.model.vision import PATCHES_A_TOKEN
 from minimax_jax.planning import hlo, toolchain
 from minimax_jax.planning.deployment import Deployment
 from minimax_jax.planning.gpus import check_compilable, stand_ins
 from minimax_jax.planning.thunks import ThunkCounts, count_thunks
 from pallas_kernels import dispatch
-
-STEPS = ("prefill", "decode")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -42,7 +41,7 @@ class CompiledStep:
     kernel_launches: int
     """Of Pallas kernels."""
     model: ThunkCounts
-    sampler: ThunkCounts
+    sampler: ThunkCounts | None
     """With every stage: penalties, a grammar, top-k and top-p, and logprobs."""
     speculation: ThunkCounts | None = None
     """Committing the accepted tokens, and the longest draft."""
@@ -57,9 +56,13 @@ def check_can_compile(deployment: Deployment) -> None:
         raise InputError(f"Compiling for a GPU needs {missing}. Install minimax-jax[cuda], which works with no GPU.")
 
 
+def steps_of(deployment: Deployment) -> list[str]:
+    return ["prefill", "decode", *["encode"] * bool(deployment.model.vision)]
+
+
 def compile_step(deployment: Deployment, step: str) -> CompiledStep:
     """For a deployment that fits. A fresh copy of it travels, without the model that it has described."""
-    return toolchain.run_apart(compile_here, replace(deployment), step)
+    return toolchain.run_apart(compile_encoder if step == "encode" else compile_here, replace(deployment), step)
 
 
 @contextlib.contextmanager
@@ -89,7 +92,7 @@ def compile_here(deployment: Deployment, step: str) -> CompiledStep:
     others = max(each.alias_size_in_bytes for each in stages[: len(lowered) - 1]) + bytes_per_device(
         programs.state.drafting
     )
-    arguments = model.argument_size_in_bytes + others + bytes_per_device(deployment.proposer)
+    arguments = model.argument_size_in_bytes + others + bytes_per_device((deployment.proposer, deployment.model.vision))
     in_place = model.alias_size_in_bytes + others
     results = sum(each.output_size_in_bytes - each.alias_size_in_bytes for each in (model, *stages))
     return CompiledStep(
@@ -107,6 +110,37 @@ def compile_here(deployment: Deployment, step: str) -> CompiledStep:
         speculation=sum(counts[len(lowered) :], ThunkCounts()) if later else None,
         collectives=hlo.collectives(program),
         copies=hlo.copies(program, ("weights", "args[0]")),
+    )
+
+
+def compile_encoder(deployment: Deployment, step: str) -> CompiledStep:
+    """The tower at the largest image, beside all that the engine holds meanwhile."""
+    started = time.monotonic()
+    with programs_for(deployment) as programs:
+        assert programs.encoder is not None
+        lowered = programs.encoder.lower(size := programs.encoder.buckets[-1])
+    compiled, (embed, layer, *rest) = zip(*map(compile_and_count, lowered), strict=True)
+    depth, program = programs.encoder.vision.config.num_layers, compiled[1].as_text()
+    held = bytes_per_device((deployment.model, deployment.proposer, programs.state))
+    # This counts each program's own weights a second time, which are few.
+    temporary = max(
+        each.argument_size_in_bytes + each.temp_size_in_bytes + each.output_size_in_bytes - each.alias_size_in_bytes
+        for each in (each.memory_analysis() for each in compiled)
+    )
+    return CompiledStep(
+        step=step,
+        tokens=size // PATCHES_A_TOKEN,
+        rows=1,
+        seconds=round(time.monotonic() - started, 1),
+        argument_bytes=held,
+        in_place_bytes=bytes_per_device(programs.state),
+        temporary_bytes=temporary,
+        total_bytes=held + temporary,
+        kernel_launches=depth * hlo.kernel_launches(program),
+        model=sum([*[layer] * depth, *rest], embed),
+        sampler=None,
+        collectives={kind: depth * count for kind, count in hlo.collectives(program).items()},
+        copies=hlo.copies(program, ("layer",)),
     )
 
 

@@ -51,6 +51,8 @@ class Plan:
     weight_bytes_per_device: int
     draft_bytes_per_device: int
     """The part of them that is a draft model's."""
+    vision_bytes_per_device: int
+    """And the part that is the vision tower's."""
     state_bytes_per_device: int
     activation_bytes_per_device: int
     kv_bytes_per_device: int
@@ -89,6 +91,7 @@ def make_plan(deployment: Deployment) -> Plan:
         usable_bytes_per_device=deployment.memory,
         weight_bytes_per_device=needs.weights,
         draft_bytes_per_device=bytes_per_device(deployment.proposer),
+        vision_bytes_per_device=bytes_per_device(model.vision),
         state_bytes_per_device=needs.states,
         activation_bytes_per_device=needs.activations,
         kv_bytes_per_device=pages * needs.page,
@@ -121,6 +124,8 @@ def _alternatives(asked: Deployment) -> Iterator[Alternative]:
             changes[f"--quantize {method}"] = replace(asked, quantize=method)
     if asked.limits.max_model_len and (shorter := limited(max_model_len=None)).capacity:
         changes[f"--max-model-len {shorter.capacity.max_model_len}"] = shorter
+    if asked.model.vision:
+        changes["--language-model-only"] = replace(asked, options=replace(asked.options, language_model_only=True))
     changes["--kv-cache-dtype fp8"] = limited(kv_cache_dtype="fp8")
     changes["--max-num-seqs 1"] = limited(max_num_seqs=1)
     changes["--gpu-memory-utilization 0.95"] = limited(gpu_memory_utilization=0.95)

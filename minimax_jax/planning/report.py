@@ -14,8 +14,9 @@ def describe_plan(plan: Plan) -> Iterator[str]:
     yield f"Experts split {plan.expert_parallel_size} way(s), dtype {plan.dtype}, KV cache {plan.kv_cache_dtype}"
     yield "\nEach GPU"
     yield _row("Usable", plan.usable_bytes_per_device)
-    draft = f"with the draft's {format_bytes(plan.draft_bytes_per_device)}" if plan.draft_bytes_per_device else ""
-    yield _row("Weights", plan.weight_bytes_per_device, draft)
+    parts = {"draft": plan.draft_bytes_per_device, "vision tower": plan.vision_bytes_per_device}
+    among = " and ".join(f"the {name}'s {format_bytes(size)}" for name, size in parts.items() if size)
+    yield _row("Weights", plan.weight_bytes_per_device, among and f"with {among}")
     snapshots = f" and {plan.snapshots} snapshot(s)" if plan.snapshots else ""
     yield _row("States", plan.state_bytes_per_device, f"for {plan.max_num_seqs} sequence(s){snapshots}")
     yield _row("Activations", plan.activation_bytes_per_device, "set aside")

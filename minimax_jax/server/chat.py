@@ -39,6 +39,14 @@ def function_tool(name: object, description: object, parameters: object, strict:
     return {"type": "function", "function": {key: value for key, value in given.items() if value is not None}}
 
 
+def text_part(text: str) -> Json:
+    return {"type": "text", "text": text}
+
+
+def image_part(url: str, detail: object = None) -> Json:
+    return {"type": "image_url", "image_url": {"url": url, "detail": detail}}
+
+
 @dataclass(frozen=True, kw_only=True)
 class Chat:
     messages: list[Json]
@@ -51,13 +59,16 @@ class Chat:
     effort: Effort | None = None
     settings: Json = field(default_factory=dict)
     """For the template. They come before `thinking`, which comes before `effort`."""
+    mm_processor_kwargs: Json | None = None
 
     def start(self, backend: Backend, params: SamplingParams) -> Request:
         tools, choice = self.offered()
-        return backend.requests.chat("The prompt", self.messages, params, tools, self._variables(backend), choice)
+        variables, settings = self._variables(backend), self.mm_processor_kwargs
+        return backend.requests.chat("The prompt", self.messages, params, tools, variables, choice, settings=settings)
 
     def encode(self, backend: Backend) -> list[int]:
-        return backend.requests.encode_chat("The prompt", self.messages, self.offered()[0], self._variables(backend))[1]
+        tools, variables, settings = self.offered()[0], self._variables(backend), self.mm_processor_kwargs
+        return backend.requests.encode_chat("The prompt", self.messages, tools, variables, settings=settings).tokens
 
     def offered(self) -> tuple[list[Json], ToolChoice]:
         """A call that is required leaves the prompt as it was, and so its cached prefix."""

@@ -5,7 +5,7 @@ from typing import Any
 
 from starlette.requests import ClientDisconnect
 
-from minimax_jax.errors import ContextLengthError, InputError
+from minimax_jax.errors import Busy, ContextLengthError, InputError
 
 _OPENAI_TYPES = {401: "authentication_error", 429: "rate_limit_error"}
 _ANTHROPIC_TYPES = _OPENAI_TYPES | {
@@ -50,6 +50,8 @@ def as_api_error(error: Exception) -> ApiError:
             overflow = ApiError(400, str(error), code="context_length_exceeded")
             overflow.tokens = error.tokens
             return overflow
+        case Busy():
+            return ApiError(429, str(error), code="busy")
         case InputError():
             return ApiError(400, str(error))
         case ClientDisconnect():

@@ -15,6 +15,7 @@ from minimax_jax.chat.formats import detect_format
 from minimax_jax.config.engine import ServerOptions
 from minimax_jax.errors import InputError
 from minimax_jax.llm import LLM
+from minimax_jax.multimodal.limits import SharedRoom
 from minimax_jax.server.app import Service
 from minimax_jax.server.backend import Backend
 from minimax_jax.server.jobs import Dispatcher
@@ -113,6 +114,7 @@ def _prepare(llm: LLM, service: Service) -> Backend:
     format = detect_format(str(tokenizer.pretrained.chat_template))
     logger.info("Replies are read as %s. Compiling every step, so that no request has to wait for that", format.name)
     token_bytes = llm._requests.grammars().token_bytes
+    llm._requests.processor.room = SharedRoom()
     llm.warm_up()
     gc.freeze()  # A collection stops every thread, and would otherwise walk all that compiling has left.
     service.metrics.watch(engine.scheduler, engine.policy.stats if engine.policy else None)

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 import numpy as np
-from jaxtyping import Bool, Int32
+from jaxtyping import Bool, Float, Int32
 
 from minimax_jax.training.examples import Example
 
@@ -20,6 +20,7 @@ class Packed(NamedTuple):
     tokens: Int32[np.ndarray, "*batches tokens"]
     learned: Bool[np.ndarray, "*batches tokens"]
     lengths: Int32[np.ndarray, "*batches rows"]
+    media: Float[np.ndarray, "*batches tokens hidden"] | None = None
 
 
 class Packer(NamedTuple):
@@ -50,7 +51,8 @@ class Packer(NamedTuple):
             return np.pad(values, (0, size - len(values)))
 
         def one(group: list[Example]) -> tuple[np.ndarray, ...]:
-            tokens, learned = (padded(np.concatenate(column), self.tokens) for column in zip(*group, strict=True))
+            columns = [each.tokens for each in group], [each.learned for each in group]
+            tokens, learned = (padded(np.concatenate(column), self.tokens) for column in columns)
             return tokens, learned, padded(np.array([len(each.tokens) for each in group], np.int32), self.rows)
 
         return Packed(*map(np.stack, zip(*map(one, groups), strict=True)))

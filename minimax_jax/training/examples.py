@@ -3,18 +3,23 @@
 import codecs
 import functools
 import json
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 from jaxtyping import Bool, Int32
 
+from convert import ModelConfig
 from minimax_jax.chat.control_tokens import unescape
 from minimax_jax.chat.messages import Entry, read_messages
 from minimax_jax.chat.template import ChatTemplate
 from minimax_jax.chat.turn import Turn
+from minimax_jax.config.media import MediaOptions
 from minimax_jax.errors import InputError, check_token_ids
+from minimax_jax.multimodal.parts import KINDS, Part, path_or_url, take_parts, without_marks
+from minimax_jax.multimodal.processor import Processor
+from minimax_jax.multimodal.segments import Placeholder
 from minimax_jax.progress import progress_bar
 from minimax_jax.tokenizer import Tokenizer
 
@@ -29,13 +34,20 @@ class Example(NamedTuple):
     tokens: Int32[np.ndarray, " length"]
     learned: Bool[np.ndarray, " length"]
     """Whether predicting each token counts in the loss."""
+    placeholders: Callable[[], list[Placeholder]] = list
+    """Its images are decoded again when they are wanted, since a data set's would not fit in memory."""
+    pixels: bytes = b""
+    """Their digests."""
 
 
 class Reader:
-    def __init__(self, tokenizer: Tokenizer, stops: tuple[int, ...], vocab_size: int, limits: dict[str, int]) -> None:
+    def __init__(
+        self, tokenizer: Tokenizer, stops: tuple[int, ...], config: ModelConfig, limits: dict[str, int]
+    ) -> None:
         """`limits` has each bound on an example's length, by what a message would call it."""
-        self._tokenizer, self._stops, self._vocab_size, self._limits = tokenizer, stops, vocab_size, limits
+        self._tokenizer, self._stops, self._vocab_size, self._limits = tokenizer, stops, config.vocab_size, limits
         self._longest = min(limits.values())
+        self._processor = Processor(config, tokenizer, MediaOptions(), self._longest)
 
     def read(self, path: Path) -> list[list[Example]]:
         """Each line's examples. Nothing is cut or skipped: the first line that cannot be used is an error."""
@@ -51,7 +63,7 @@ class Reader:
             for number, line in enumerate(split, start=1):
                 try:
                     if line.strip():
-                        found.append([self._check(example) for example in self._examples(_parse(line))])
+                        found.append([self._check(example) for example in self._examples(_parse(line), path.parent)])
                 except InputError as error:
                     raise InputError(f"{path}, line {number}: {error}") from None
                 report(number)
@@ -63,11 +75,15 @@ class Reader:
     def _template(self) -> ChatTemplate:
         return ChatTemplate(self._tokenizer, self._longest)
 
-    def _examples(self, record: dict[str, Any]) -> list[Example]:
+    def _examples(self, record: dict[str, Any], folder: Path) -> list[Example]:
         if ("text" in record) == ("messages" in record):
             raise InputError('It must have exactly one of "text" and "messages".')
         if "messages" in record:
-            return list(self._turns(*_conversation(record)))
+            messages, tools, settings = _conversation(record)
+            messages, parts = take_parts(messages)
+            self._processor.check(parts := _located(parts, record, folder))
+            return list(self._turns(messages, parts, tools, settings))
+        _located([], record, folder)
         if not isinstance(record["text"], str) or not record["text"]:
             raise InputError('"text" must be a string that is not empty.')
         if "tools" in record:
@@ -77,7 +93,7 @@ class Reader:
         tokens += () if tokens and tokens[-1] in self._stops else self._stops[:1]
         return [Example(np.array(tokens, np.int32), np.ones(len(tokens), bool))]
 
-    def _turns(self, messages: Any, tools: Any, settings: dict[str, Any]) -> Iterator[Example]:
+    def _turns(self, messages: Any, parts: list[Part], tools: Any, settings: dict[str, Any]) -> Iterator[Example]:
         """Each assistant's turn is learned after the very prompt that it would be given in use.
 
         Turns share an example for as long as each prompt extends the text before it. M2's, for one, does not once it
@@ -87,7 +103,8 @@ class Reader:
         def render(count: int | None, prompt: bool) -> str:
             return self._template.render(messages[:count], tools, **settings | {"add_generation_prompt": prompt})
 
-        render(None, prompt=False)
+        if len(without_marks(render(None, prompt=False), parts)[1]) != len(parts):
+            raise InputError("The chat template drops or repeats an image or a video. Move it to a user message.")
         entries = sorted(read_messages(messages, self._template.format))
         turns = [entry for entry in entries if _is_learned(entry)]
         if not turns or not turns[0].number:
@@ -98,11 +115,11 @@ class Reader:
             if turn.reasoning.strip() not in unescape(reply):
                 raise InputError(f"Message {turn.number} has reasoning, for which the chat template has no place.")
             if not prompt.startswith(text):
-                yield self._join(pieces)
+                yield self._join(pieces, parts)
                 text, pieces = "", []
             pieces += [(prompt[len(text) :], False), (reply, True)]
             text = prompt + reply
-        yield self._join(pieces)
+        yield self._join(pieces, parts)
 
     def _split(self, turn: Entry, prompt: str, whole: str) -> tuple[str, str]:
         """The prompt for a turn, and that turn as the model would write it."""
@@ -119,15 +136,35 @@ class Reader:
             'assistant\'s part cannot be told. Give the conversation as "text".'
         )
 
-    def _join(self, pieces: list[tuple[str, bool]]) -> Example:
-        tokens: list[int] = []
-        learned: list[bool] = []
+    def _join(self, pieces: list[tuple[str, bool]], parts: list[Part]) -> Example:
+        tokens, learned, placeholders = self._encode(pieces, parts)
+        example = Example(np.array(tokens, np.int32), np.array(learned, bool))
+        if not placeholders:
+            return example
+        pixels = b"".join(each.segment.digest for each in placeholders)
+
+        def decode_again() -> list[Placeholder]:
+            found = self._encode(pieces, parts)[2]
+            if b"".join(each.segment.digest for each in found) != pixels:
+                raise InputError("An image or a video has changed since the data was read. Start the run again.")
+            return found
+
+        return example._replace(placeholders=decode_again, pixels=pixels)
+
+    def _encode(
+        self, pieces: list[tuple[str, bool]], parts: list[Part]
+    ) -> tuple[list[int], list[bool], list[Placeholder]]:
+        tokens, learned, placeholders = list[int](), list[bool](), list[Placeholder]()
         for text, is_reply in pieces:
-            tokens += (more := self._template.control.encode(text))
+            more, placed = self._processor.process(*without_marks(text, parts), self._template.control.encode)
+            if is_reply and placed:
+                raise InputError("An assistant's turn has an image or a video, which the model cannot learn to write.")
+            placeholders += [each._replace(start=len(tokens) + each.start) for each in placed]
+            tokens += more
             # A template may put a line end after the stop token, which the model never gets to write.
             written = max((place + 1 for place, token in enumerate(more) if token in self._stops), default=len(more))
             learned += [is_reply and place < written for place in range(len(more))]
-        return Example(np.array(tokens, np.int32), np.array(learned, bool))
+        return tokens, learned, placeholders
 
     def _check(self, example: Example) -> Example:
         check_token_ids("its text", example.tokens, ndim=1, vocab_size=self._vocab_size)
@@ -166,6 +203,23 @@ def _conversation(record: dict[str, Any]) -> tuple[list[Any], Any, dict[str, Any
     if (system := record.get("system")) and messages[:1] != [first := {"role": "system", "content": system}]:
         messages = [first, *messages]
     return messages, tools, settings
+
+
+def _located(parts: list[Part], record: dict[str, Any], folder: Path) -> list[Part]:
+    """Paths start from the data's folder. Parts that name no file take those under "images" or "videos", in order."""
+    listed = {kind: record.get(f"{kind}s", []) for kind in KINDS}
+    for kind, files in listed.items():
+        bare = sum(part.kind == kind and part.source is None for part in parts)
+        if not isinstance(files, list) or len(files) != bare:
+            raise InputError(
+                f'"{kind}s" must list a file for each of its {bare} part(s) {{"type": "{kind}"}} that has none.'
+            )
+    files = {kind: iter(listed[kind]) for kind in KINDS}
+    sources = (path_or_url(next(files[part.kind]) if part.source is None else part.source) for part in parts)
+    return [
+        part._replace(source=folder / source.expanduser() if isinstance(source, Path) else source)
+        for part, source in zip(parts, sources, strict=True)
+    ]
 
 
 def _is_learned(entry: Entry) -> bool:

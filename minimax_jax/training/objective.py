@@ -11,7 +11,8 @@ from jaxtyping import Array, ArrayLike, Bool, Float32, Int
 from minimax_jax.errors import InputError, check_token_ids
 from minimax_jax.model.batch import Batch, Hidden
 from minimax_jax.model.layers.block import Block
-from minimax_jax.model.stack import REPLICATED, MiniMax, run_layers, unembed
+from minimax_jax.model.sharding import REPLICATED
+from minimax_jax.model.stack import Media, MiniMax, run_layers, unembed, with_media
 
 CHUNK = 128
 
@@ -29,7 +30,10 @@ class Losses(NamedTuple):
 
 
 def loss(
-    model: MiniMax, tokens: Int[ArrayLike, "batch length"], mask: Bool[ArrayLike, "batch length"] | None = None
+    model: MiniMax,
+    tokens: Int[ArrayLike, "batch length"],
+    mask: Bool[ArrayLike, "batch length"] | None = None,
+    media: Media | None = None,
 ) -> Scalar:
     """The mean cross-entropy of each token after those before it in its row. It is differentiable.
 
@@ -40,7 +44,7 @@ def loss(
     mask = jnp.ones(tokens.shape, bool) if mask is None else jnp.asarray(mask)
     if mask.shape != tokens.shape or mask.dtype != bool:
         raise InputError(f"mask must be bool{list(tokens.shape)}, as tokens is, not {mask.dtype}{list(mask.shape)}.")
-    found = losses(model, Batch.whole(tokens), mask.ravel())
+    found = losses(model, with_media(model, Batch.whole(tokens), media, tokens.shape), mask.ravel())
     # Under jit a bad id cannot raise, so it spoils the result visibly.
     return jnp.where(model.vocabulary.contains(tokens).all(), found.total / jnp.maximum(found.tokens, 1), jnp.nan)
 

@@ -32,7 +32,7 @@ from minimax_jax.training.workspace import Workspace, workspace
 
 logger = logging.getLogger(__name__)
 
-FOR_INFERENCE = ("fp8_activations", "load_format")
+FOR_INFERENCE = ("fp8_activations", "load_format", "language_model_only")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -86,12 +86,15 @@ def finetune(
     prepared = prepare(model, loading)
     base = cast(Checkpoint, prepared.source)
     prepared = dataclasses.replace(prepared, source=made_trainable(base, model, recipe))
+    training, measuring = _read(prepared, files, recipe)
+    if not any(example.pixels for example in training + measuring):
+        prepared = dataclasses.replace(prepared, options=dataclasses.replace(loading, language_model_only=True))
     described = prepared.describe()
     count = count_trained(described, recipe.full, pool_fraction)
-    training, measuring = _read(prepared, files, recipe)
 
     base.download()
-    digest = hashlib.sha256(b"|".join(part.tobytes() for example in training + measuring for part in example))
+    examples = (each.tokens.tobytes() + b"|" + each.learned.tobytes() + each.pixels for each in training + measuring)
+    digest = hashlib.sha256(b"|".join(examples))
     identity = identify(cast(Checkpoint, prepared.source))
     weights = hashlib.sha256(repr(sorted(identity.items())).encode())
     run = {"model": weights.hexdigest(), "data": digest.hexdigest(), "dtype": described.dtype.name}
@@ -113,7 +116,7 @@ def _read(prepared: PreparedModel, files: list[Path], recipe: TrainingOptions) -
     config, stops = prepared.source.config, stop_tokens(prepared.source, tokenizer)
     bounds = {"the model's context": config.max_positions, "batch_tokens": recipe.batch_tokens}
     limits = {name: most for name, most in bounds.items() if most}
-    lines, *apart = map(Reader(tokenizer, stops, config.vocab_size, limits).read, files)
+    lines, *apart = map(Reader(tokenizer, stops, config, limits).read, files)
     training, measuring = hold_out(lines, 0 if apart else recipe.held_out, recipe.seed)
     if not training:
         raise InputError(f"held_out={recipe.held_out} leaves none of the {len(lines)} line(s) to train on. Lower it.")
@@ -142,26 +145,30 @@ def _train(
         *(f"{count:,}" for count in (trained, sum(len(example.tokens) for example in training))),
         *(len(training), len(measuring), recipe.steps, recipe.accumulation, packer.tokens),
     )
-    trainer, held_out = Trainer(prepared.load(), recipe), packer.pack(packer.group(measuring)) if measuring else None
+    trainer = Trainer(prepared.load(), recipe)
+
+    def held_out_loss() -> float:
+        return trainer.measure(trainer.pack(packer, [group]) for group in packer.group(measuring))
+
     if done:
         logger.info("Resuming after step %d, from %s", done, work.folder)
         trainer.state, history = work.load(trainer.state)
         result.losses.extend(history["losses"])
         result.held_out_losses.update(history["held_out_losses"])
-    elif held_out:
-        result.held_out_losses[0] = trainer.measure(held_out)
+    elif measuring:
+        result.held_out_losses[0] = held_out_loss()
         logger.info("The held-out loss is %.4f before training", result.held_out_losses[0])
 
     groups = itertools.islice(packer.group(shuffled(training, recipe.seed)), done * recipe.accumulation, None)
     for step in range(done + 1, recipe.steps + 1):
-        began, batches = time.perf_counter(), packer.pack(itertools.islice(groups, recipe.accumulation))
+        began, batches = time.perf_counter(), trainer.pack(packer, list(itertools.islice(groups, recipe.accumulation)))
         loss, norm = trainer.step(batches)
         speed = int(batches.lengths.sum()) / (time.perf_counter() - began)
         if not math.isfinite(loss + norm):
             raise FloatingPointError(f"The loss or its gradient is not finite at step {step}. Lower the learning rate.")
         result.losses.append(loss)
-        if held_out and (step % save_every == 0 or step == recipe.steps):
-            result.held_out_losses[step] = trainer.measure(held_out)
+        if measuring and (step % save_every == 0 or step == recipe.steps):
+            result.held_out_losses[step] = held_out_loss()
         if step % save_every == 0 and step < recipe.steps:
             pairs = list(result.held_out_losses.items())
             work.save(step, trainer.state, {"losses": result.losses, "held_out_losses": pairs})

@@ -1,9 +1,11 @@
 """One step of AdamW. The weights that train are float32, and are narrowed only on their way into a product."""
 
+from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import optax
 from jax import lax
 from jaxtyping import Array
@@ -11,9 +13,11 @@ from jaxtyping import Array
 from minimax_jax.config.training import TrainingOptions
 from minimax_jax.model.batch import Batch
 from minimax_jax.model.sharding import sharding
-from minimax_jax.model.stack import MiniMax
+from minimax_jax.model.stack import MiniMax, with_media
 from minimax_jax.model.weights import named_weights
-from minimax_jax.training.batches import Packed
+from minimax_jax.multimodal.embedding import fill
+from minimax_jax.training.batches import Packed, Packer
+from minimax_jax.training.examples import Example
 from minimax_jax.training.objective import Losses, Scalar, losses
 from minimax_jax.training.trainable import trained_names
 from pallas_kernels.common.compat import compiler_options
@@ -44,6 +48,7 @@ class Trainer:
     """It takes over the weights that train, so the model must not be used or kept afterwards."""
 
     def __init__(self, model: MiniMax, recipe: TrainingOptions) -> None:
+        self._vision, self._hidden_size, model.vision = model.vision, model.config.hidden_size, None
         leaves, self._structure = jax.tree.flatten(model)
         self._names, self._recipe, self._optimizer = list(named_weights(model)), recipe, make_optimizer(recipe)
         self._frozen = dict(zip(self._names, leaves, strict=True))
@@ -64,14 +69,25 @@ class Trainer:
         )
         self._measure = jax.jit(self._losses, compiler_options=options)
 
+    def pack(self, packer: Packer, groups: list[list[Example]]) -> Packed:
+        """With the embeddings of any images. The tower is frozen, so it runs apart from the step."""
+        if self._vision is None:
+            return packer.pack(groups)
+        media = np.zeros((len(groups), packer.tokens, self._hidden_size), self._vision.dtype)
+        for rows, group in zip(media, groups, strict=True):
+            for start, example in zip(np.cumsum([0, *(len(each.tokens) for each in group)]), group, strict=False):
+                fill(rows[start:], self._vision, example.placeholders())
+        return packer.pack(groups)._replace(media=media)
+
     def step(self, batches: Packed) -> tuple[float, float]:
         """Learn from several batches as from one. Returns the mean loss and the gradient's norm, before the change."""
         self.state, found = self._step(self.state, self._frozen, batches)
         return float(found[0]), float(found[1])
 
-    def measure(self, batches: Packed) -> float:
-        """The mean loss."""
-        found = [self._measure(self.state.weights, self._frozen, Packed(*each)) for each in zip(*batches, strict=True)]
+    def measure(self, batches: Iterable[Packed]) -> float:
+        """The mean loss over these, each of which holds one batch."""
+        singles = (jax.tree.map(lambda array: array[0], each) for each in batches)
+        found = [jax.device_get(self._measure(self.state.weights, self._frozen, each)) for each in singles]
         return sum(float(each.total) for each in found) / sum(float(each.tokens) for each in found)
 
     def gradients(self, weights: Arrays, frozen: Arrays, batches: Packed) -> tuple[Scalar, Arrays]:
@@ -101,5 +117,5 @@ class Trainer:
     def _losses(self, weights: Arrays, frozen: Arrays, packed: Packed) -> Losses:
         arrays = frozen | weights
         model = jax.tree.unflatten(self._structure, [arrays[name] for name in self._names])
-        tokens, learned, lengths = map(jnp.asarray, packed)
-        return losses(model, Batch.packed(tokens, lengths), learned)
+        tokens, learned, lengths, media = jax.tree.map(jnp.asarray, packed)
+        return losses(model, with_media(model, Batch.packed(tokens, lengths), media, tokens.shape), learned)

@@ -1,5 +1,6 @@
 """A whole verification: which runs are made, in what order, and what is asked of each."""
 
+import dataclasses
 import logging
 import os
 from dataclasses import dataclass
@@ -48,7 +49,7 @@ def run_checks(
     if against_transformers:
         outside.check_available(options)
     request_memory_pool(engine.gpu_memory_utilization)
-    prepared = prepare(path, options, layers=layers)
+    prepared = prepare(path, dataclasses.replace(options, language_model_only=True), layers=layers)
     config = prepared.source.config
     if layers and layers > config.num_layers:
         raise InputError(f"--layers is {layers}, but the model has only {config.num_layers}.")

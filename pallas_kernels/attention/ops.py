@@ -4,11 +4,16 @@ import functools
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Float, Float32, Int
+from jaxtyping import Array, ArrayLike, Float, Float32, Int
 
 from pallas_kernels.attention.packing import Bounds, Packing, PerRow
 from pallas_kernels.attention.pages import PAGE_SIZE, WIDE_FORMATS, KVPages, check_pages
-from pallas_kernels.attention.selection import implementation, select_kernels, select_verify_kernels
+from pallas_kernels.attention.selection import (
+    implementation,
+    select_encoder_kernels,
+    select_kernels,
+    select_verify_kernels,
+)
 from pallas_kernels.dispatch import Choice, Kernels
 
 
@@ -79,6 +84,35 @@ def paged_verify(
         )
     _check(q[:, 0], cache, page_table, ends=ends[:, 0], begins=begins[:, 0])
     return _verify(q, cache, page_table, ends, begins, select_verify_kernels(kernels, q, cache, page_table), narrow)
+
+
+def encoder_attention(
+    q: Float[Array, "heads tokens dim"],
+    k: Float[Array, "heads tokens dim"],
+    v: Float[Array, "heads tokens dim"],
+    length: Int[ArrayLike, ""],
+    *,
+    kernels: Kernels = "auto",
+) -> Float32[Array, "heads tokens dim"]:
+    """Attend from each of the first `length` tokens to all of them. The rest are padding, which costs nothing.
+
+    Padding's output is zero, and nothing in it reaches a result, not even NaN.
+    """
+    if q.ndim != 3 or not q.size or not q.shape == k.shape == v.shape or jnp.ndim(length):
+        raise ValueError(
+            f"q, k and v must be [heads, tokens, dim] and length one number, got {q.shape, k.shape, v.shape}"
+        )
+    if q.dtype not in WIDE_FORMATS or not q.dtype == k.dtype == v.dtype:
+        raise ValueError(f"q, k and v must all be float32, bfloat16 or float16, got {q.dtype, k.dtype, v.dtype}")
+    return _encoder(q, k, v, length, select_encoder_kernels(kernels, q))
+
+
+@functools.partial(jax.jit, static_argnames="choice")
+def _encoder(q: Array, k: Array, v: Array, length: Array, choice: Choice) -> Array:
+    length = jnp.clip(length, 0, q.shape[1]).astype(jnp.int32)
+    return jnp.where(
+        jnp.arange(q.shape[1])[:, None] < length, implementation(choice).encoder_attention(q, k, v, length), 0
+    )
 
 
 @functools.partial(jax.jit, static_argnames="choice")

@@ -30,6 +30,18 @@ def select_verify_kernels(kernels: Kernels, q: Array, cache: KVPages, page_table
     return dispatch.select(Check("paged verify", _verify_sample, shapes, size), kernels, heads_obstacle(q[:, 0], cache))
 
 
+def select_encoder_kernels(kernels: Kernels, q: Array) -> Choice:
+    (heads, tokens, dim), obstacle = q.shape, None
+    if q.dtype == jnp.float32:
+        obstacle = "the kernel does not multiply float32"
+    elif tokens % PAGE_SIZE or dim % 16 or dim > HEAD_DIM:
+        obstacle = (
+            f"the kernel needs a multiple of {PAGE_SIZE} tokens, and of 16 channels up to {HEAD_DIM}, not {q.shape}"
+        )
+    check = Check("encoder attention", _encoder_sample, (heads, dim, q.dtype.name), step_size(tokens)[:1])
+    return dispatch.select(check, kernels, obstacle)
+
+
 def head_shapes(q: Array, cache: KVPages) -> tuple[int, int, str, str]:
     """Query heads, KV heads, and the dtype of each."""
     return q.shape[1], cache.keys.shape[1], q.dtype.name, cache.dtype.name
@@ -90,3 +102,8 @@ def _verify_sample(
     return [
         jax.jit(implementation(choice).paged_verify)(q, cache, page_table, Bounds(*map(jnp.asarray, (begins, ends))))
     ]
+
+
+def _encoder_sample(choice: Choice, heads: int, dim: int, dtype: str, tokens: int) -> list[Array]:
+    length, (q, k, v) = tokens - tokens // 3, normal(0, (3, heads, tokens, dim), dtype)
+    return [jax.jit(implementation(choice).encoder_attention)(q, k, v, np.int32(length))[:, :length]]

@@ -11,7 +11,7 @@ from jaxtyping import Array, Float, Float32, Int
 from pallas_kernels.attention import cpu
 from pallas_kernels.attention.packing import Bounds, Packing, PerRow, map_query_tiles
 from pallas_kernels.attention.pages import PAGE_SIZE, KVPages, Queries, product_dtype, read_blocks
-from pallas_kernels.attention.softmax import MASKED, Keys, Visible, running_attention
+from pallas_kernels.attention.softmax import MASKED, Keys, Running, Visible, running_attention
 from pallas_kernels.dispatch import with_cpu_form
 from pallas_kernels.matmul.dense import einsum
 
@@ -70,6 +70,40 @@ def _attend(
 
 def _up_to(ends: Int[Array, "rows queries"]) -> Bounds:
     return Bounds(jnp.zeros_like(ends), ends)
+
+
+@with_cpu_form(lambda heads: (1, 256, 512))
+def _encoder_tile(heads: int) -> tuple[int, int, int]:
+    """Heads, queries and keys. A CPU's scores must stay in its cache."""
+    return heads, 1024, 1024
+
+
+def encoder_attention(q: Array, k: Array, v: Array, length: Int[Array, ""]) -> Float32[Array, "heads tokens dim"]:
+    """Rows from `length` on mean nothing."""
+    heads, tokens, dim = q.shape
+    together, height, width = (
+        min(size, most) for size, most in zip(_encoder_tile(heads), (heads, tokens, tokens), strict=True)
+    )
+    dtype, tiles = product_dtype(q, k), -(-length // height)
+    q, k, v = (
+        jnp.pad(x.astype(dtype), ((0, 0), (0, -tokens % size), (0, 0)))
+        for x, size in ((q, height), (k, width), (v, width))
+    )
+
+    def attend_tile(index: Array, out: Array) -> Array:
+        head, first = index // tiles * together, index % tiles * height
+        queries = lax.dynamic_slice(q, (head, first, 0), (together, height, dim))[:, None]
+
+        def meet(step: Array, running: Running, visible: Array | None = None) -> Running:
+            keys, values = (lax.dynamic_slice(x, (head, step * width, 0), (together, width, dim)) for x in (k, v))
+            return running.meet(queries, keys, values, visible)
+
+        last = (length - 1) // width
+        running = lax.fori_loop(0, last, meet, Running.start(queries.shape))
+        running = meet(last, running, (last * width + jnp.arange(width) < length)[None])
+        return lax.dynamic_update_slice(out, running.result()[:, 0], (head, first, 0))
+
+    return lax.fori_loop(0, heads // together * tiles, attend_tile, jnp.zeros(q.shape, jnp.float32))[:, :tokens]
 
 
 def causal_attention(

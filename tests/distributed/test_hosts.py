@@ -12,7 +12,7 @@ import pytest
 
 from convert import convert_checkpoint
 from minimax_jax import LLM, InputError, SamplingParams
-from tests import tiny_drafts
+from tests import tiny_drafts, tiny_vision
 from tests.distributed.worker import use
 from tests.support import exhaustive, small_llm
 
@@ -173,3 +173,14 @@ def test_two_processes_speculate(checkpoint, start, coordinator, tmp_path):
     leader = json.loads(results[0][1].splitlines()[-1])
     assert leader["tokens"] == expected["tokens"]
     assert leader["drafts"] > 0
+
+
+@pytest.mark.exhaustive
+def test_two_processes_see_what_one_sees(start, coordinator, command, tmp_path):
+    tiny_vision.picture(308, 252).save(path := tmp_path / "picture.png")
+    words = "generate", tiny_vision.write_checkpoint(tmp_path / "model"), "--dtype", "float32", "--max-model-len", 256
+    words += "--max-num-batched-tokens", 64, "--image", path, "--prompt", "Hi", "--temperature", 0, "--max-tokens", 8
+    place = "--coordinator", coordinator, "--num-processes", 2, "--process-id"
+    first, second = map(finish, [start("command", *words, *place, number) for number in range(2)])
+    assert (first[0], second[0]) == (0, 0), first[2] + second[2]
+    assert first[1].endswith(command(*words, "--tensor-parallel-size", 1)[1])

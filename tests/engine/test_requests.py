@@ -162,7 +162,7 @@ def test_a_checkpoint_with_no_tokenizer_takes_token_ids_only(checkpoint, tmp_pat
         ({"prompt_token_ids": [-1]}, "Token id -1"),
         ({"prompt_token_ids": [1.5]}, "integer token ids"),
         ({"prompt_token_ids": [[1], [2]]}, "1-dimensional"),
-        ({"prompt": "a", "multi_modal_data": {}}, "images and video are not supported"),
+        ({"prompt": "a", "multi_modal_data": {"image": b""}}, "takes only text"),
         ({"prompt": "a", "other": 1}, "must be a string"),
         ([1, 2], "must be a string"),
         ("\udcff", "not valid Unicode"),

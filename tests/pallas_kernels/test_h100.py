@@ -19,7 +19,7 @@ from minimax_jax.planning.gpus import GPUS
 from tests import h100
 
 PEAK_FLOPS = 989e12
-WARP_SPECIALISED = ("attention_prefill", "gated_matmul", "grouped_matmul")
+WARP_SPECIALISED = ("attention_prefill", "attention_encoder", "gated_matmul", "grouped_matmul")
 SIZED_BY_THE_GPU = {"attention": "decode: batch 32", "sparse": "select decode", "matmul": "M3 experts, 64 tokens"}
 
 

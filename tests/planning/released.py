@@ -13,6 +13,7 @@ from tests import tiny
 from tests.tiny_drafts import DRAFTS
 
 _HEADS = {"vocab_size": 200064, "head_dim": 128, "rotary_dim": 64}
+_TOWER = {"hidden_size": 1280, "intermediate_size": 5120, "num_hidden_layers": 32, "num_attention_heads": 16}
 _M3_SCHEDULE = [0] * 3 + [1] * 57
 
 M1 = tiny.M1
@@ -50,7 +51,7 @@ def m3(weights="m3-mxfp8", schedule=_M3_SCHEDULE):
             "sparse_block_size": 128,
             "sparse_topk_blocks": 16,
         },
-    )
+    ) | {"vision_config": _TOWER, "projector_hidden_size": 6144}
 
 
 M2_EAGLE3 = DRAFTS["eagle3"] | {"method": "eagle3", "vocab_size": 200064, "draft_vocab_size": 32000, "head_dim": 128}

@@ -54,6 +54,16 @@ def test_a_decode_step_is_as_planned(config, count, quantize, collectives, recor
 
 @pytest.mark.h100
 @pytest.mark.usefixtures("_compiler")
+def test_the_tower_takes_the_largest_image_within_the_plan(record_property):
+    deployment = deploy(m3("m3"), 8, "h200")
+    step = compile_step(deployment, "encode")
+    record_property("compiled", repr(step))
+    assert faults(step, make_plan(deployment), layers=60) == []
+    assert (step.tokens, step.kernel_launches) == (3584**2 // 28**2, 32)
+
+
+@pytest.mark.h100
+@pytest.mark.usefixtures("_compiler")
 def test_an_rtx_4090_takes_the_xla_path(command, tmp_path):
     config = tiny.make_config("head128", hidden_size=512, intermediate_size=256, max_position_embeddings=8192)
     (path := tmp_path / "config.json").write_text(json.dumps(config))

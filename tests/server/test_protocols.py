@@ -214,7 +214,11 @@ def test_a_failure_within_a_stream_is_raised_by_the_client(server, kind):
         ("/v1/messages", {"mcp_servers": [{}]}, "does not implement mcp_servers"),
         ("/v1/responses", {"previous_response_id": "resp_1"}, "cannot take previous_response_id"),
         ("/v1/responses", {"input": [{"type": "item_reference", "id": "a"}]}, "stores nothing"),
-        ("/v1/responses", {"input": [{"role": "user", "content": [{"type": "input_image"}]}]}, "only text"),
+        (
+            "/v1/responses",
+            {"input": [{"role": "user", "content": [{"type": "input_image"}]}]},
+            "only text and an image_url",
+        ),
         ("/v1/responses", {"input": [{"type": "reasoning", "encrypted_content": "minimax-jax:é"}]}, "damaged"),
         ("/v1/responses", {"tools": [{"type": "web_search"}]}, "takes only functions"),
         ("/v1/responses", {"background": True}, "does not implement background"),

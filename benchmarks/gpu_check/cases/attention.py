@@ -9,9 +9,9 @@ import jax.numpy as jnp
 from jax.typing import DTypeLike
 
 from benchmarks.gpu_check.case import Case
-from pallas_kernels.attention import PAGE_SIZE, KVPages, paged_decode, paged_prefill, paged_verify
+from pallas_kernels.attention import PAGE_SIZE, KVPages, encoder_attention, paged_decode, paged_prefill, paged_verify
 
-_DIM = 128
+_DIM, _VISION_DIM = 128, 80
 _HEAD_BYTES = (2 + 4) * _DIM  # a query in 16 bits, and its output in float32
 _PAIR_FLOPS = 2 * 2 * _DIM  # a query's score for one key, and that key's share of the output
 _E4M3, _E5M2 = jnp.float8_e4m3fn, jnp.float8_e5m2
@@ -28,6 +28,7 @@ def tiny() -> list[Case]:
         _decode(1, 300, (3, 1), jnp.float16, jnp.float16),
         _decode(1, 300, (2, 1), _E5M2),
         _verify(1, 4, 300, (6, 1), window=100),
+        _encoder(150, 256, 1),
     ]
 
 
@@ -43,6 +44,7 @@ def released() -> list[Case]:
         _decode(1, 131072, _M1),
         _decode(64, 1000, _M1, jnp.float16, jnp.float16),
         _verify(32, 4, 32768, _M2),
+        _encoder(20736, 65536, 16),
     ]
 
 
@@ -56,7 +58,22 @@ def shards() -> list[Case]:
         _decode(32, 32768, (16, 1), _E4M3),
         _verify(8, 8, 32768, (6, 1), _E4M3),
         _verify(8, 7, 32768, (8, 1), window=4096),
+        _encoder(2304, 4096, 2),
     ]
+
+
+def _encoder(length: int, bucket: int, heads: int) -> Case:
+    def arguments() -> tuple[Any, ...]:
+        return *jax.random.normal(jax.random.key(0), (3, heads, bucket, _VISION_DIM), jnp.bfloat16), jnp.int32(length)
+
+    return Case(
+        name=f"encoder attention: {length:,} patches, {heads} heads",
+        arguments=arguments,
+        function=encoder_attention,
+        variant="encoder",
+        bytes=heads * length * _VISION_DIM * (3 * 2 + 4),
+        flops=heads * length**2 * 2 * 2 * _VISION_DIM,
+    )
 
 
 def _prefill(

@@ -14,7 +14,8 @@ from minimax_jax.engine.worker.steps import Fed, Latest, PageTable, live_slots
 from minimax_jax.model.batch import Batch
 from minimax_jax.model.cache import UNCOMMITTED_SPECS, LayerCaches, Uncommitted
 from minimax_jax.model.layers.lightning import decay_slopes, own_slopes
-from minimax_jax.model.stack import REPLICATED, per_device
+from minimax_jax.model.sharding import REPLICATED
+from minimax_jax.model.weights import per_device
 from pallas_kernels.attention.packing import Packing
 from pallas_kernels.dispatch import Kernels
 from pallas_kernels.lightning import lightning_commit

@@ -19,6 +19,8 @@ from pallas_kernels.attention import PAGE_SIZE
 
 LATEST = -2
 """Stands for the token that a row sampled last, which the host may not have read yet."""
+PLACEHOLDER = -3
+"""Stands for a token whose embedding comes from the vision tower."""
 
 Column = Int32[Array, " rows"]
 Packed = Int32[Array, "rows columns"]
@@ -101,11 +103,14 @@ def pack(
     tokens: list[int] = []
     rows: list[bytes] = []
     blank = [0] * (bucket.width - 1)  # The drafts are on the devices.
-    for sequence, start, end, emits, source, target, drafts in chunks:
+    for chunk in chunks:
+        sequence, start, end, emits, source, target, drafts = chunk
         room, scored = min(len(sequence.pages) * PAGE_SIZE, sequence.max_length), bool(sequence.unscored(end))
         places = len(tokens), end - start + drafts, start, room, sequence.pages[(room - 1) // PAGE_SIZE]
         rows += _STEP.pack(*places, sequence.slot, source, target, scored, emits), by_slot[sequence.slot]
         tokens += (sequence.tokens[start:end] or [LATEST]) + blank
+        for at, length, *_ in chunk.placeholders if start < sequence.prompt_length else ():
+            tokens[places[0] + at : places[0] + at + length] = [PLACEHOLDER] * length
     for row in range(len(chunks), bucket.rows):
         rows += _STEP.pack(row * bucket.width if bucket.decode else len(tokens), *[0] * 9), _PADDING
     tokens += [0] * (bucket.tokens - len(tokens))

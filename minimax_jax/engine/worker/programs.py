@@ -18,6 +18,7 @@ from minimax_jax.engine.speculation.programs import DraftPrograms
 from minimax_jax.engine.speculation.proposer import Proposer
 from minimax_jax.engine.worker import steps
 from minimax_jax.engine.worker.buckets import Bucket, draft_lengths, make_buckets
+from minimax_jax.engine.worker.encoder import Encoder
 from minimax_jax.engine.worker.packing import COLUMNS, pack
 from minimax_jax.model.cache import UNCOMMITTED_SPECS, pages_for
 from minimax_jax.model.fusing import fused
@@ -41,6 +42,9 @@ class Programs:
         self.config, self.vocabulary, model = model.config, model.vocabulary, fused(model)
         self.draft_lengths = draft_lengths(longest := proposer.length if proposer else 0)
         self.buckets = make_buckets(capacity.max_num_seqs, capacity.max_num_batched_tokens, model.mesh, longest)
+        sizes_of_media = self.buckets[-1].tokens, self.config.hidden_size, capacity.max_model_len
+        # Each array that a step takes adds to its launch, so the tower's stay out of them.
+        self.encoder, model.vision = Encoder(model.vision, *sizes_of_media) if model.vision else None, None
         # Loading finds the vocabulary, and without it a model that is only described has the same programs.
         model.vocabulary = Vocabulary(self.vocabulary.size, self.vocabulary.size)
         # Flattening a deep module takes milliseconds, so it is done once and not at every step.
@@ -63,7 +67,8 @@ class Programs:
     def lower_forward(self, bucket: Bucket) -> jax.stages.Lowered:
         state = self.state
         inputs = state.caches, state.page_table, state.latest, *pack([], bucket, {})
-        return self.forward.lower(self.weights, *inputs, decode=bucket.decode)
+        media = self.encoder.described if self.encoder and not bucket.decode else None
+        return self.forward.lower(self.weights, *inputs, media, decode=bucket.decode)
 
     def lower_sampler(self, rows: int, width: int = 1) -> list[jax.stages.Lowered]:
         """Every stage, in the order in which a step launches them."""
@@ -108,6 +113,8 @@ class Programs:
         yield self.score.lower(self.weights, hidden, np.zeros(SCORED_ROWS, np.int32))
         for rows, width in sorted({(bucket.rows, bucket.width) for bucket in self.buckets}):
             yield from self.lower_sampler(rows, width)
+        if self.encoder:
+            yield from (each for size in self.encoder.buckets for each in self.encoder.lower(size))
 
     @contextlib.contextmanager
     def compiling(self) -> Iterator[None]:

@@ -62,6 +62,8 @@ class Runner:
             tokens, width = tokens + end - start, max(width, 1 + drafts)
             if start == sequence.reused:
                 self._admit(sequence)
+        if (encoder := self.programs.encoder) and not decode:
+            self._carry_out(encoder.orders(chunks))
         self._forward(chunks, smallest_bucket(self.buckets, tokens, len(chunks), decode=decode, width=width))
 
     def sample(self, chunks: list[Chunk], slots: list[int], draft_length: int = 0) -> Outputs:
@@ -98,12 +100,18 @@ class Runner:
                         "sample", np.array([_PENALIZE | _TRUNCATE | _RATE, length], np.int32), self._all_allowed()
                     )
                 report(done)
+        if self.programs.encoder:
+            self._carry_out(self.programs.encoder.warm_up_orders())
         # A write past the last slot is dropped, and a copy of a place to itself changes nothing.
         self._assign(nowhere := len(self.state.page_table), [])
         self._remember(nowhere, [], [], SamplingParams())
         self.fork(Fork(0, 0, 0, 0))
         hidden = np.zeros((1, self.programs.config.hidden_size), np.float32)
         self.hosts.fetch([*self.score(hidden, np.zeros(1, np.int32)), self.state.latest])
+
+    def forget_media(self) -> None:
+        if self.programs.encoder:
+            self._lead("forget", np.zeros(1, np.uint8))
 
     def recover(self) -> None:
         """Replace the state if a step took it by donation and was interrupted before handing it back."""
@@ -156,6 +164,10 @@ class Runner:
         rows, vocab = self._forwarded.logits.shape
         return np.full((rows, -(-vocab // 32)), 2**32 - 1, np.uint32)
 
+    def _carry_out(self, orders: Iterable[tuple[Any, ...]]) -> None:
+        for order in orders:
+            self._lead(*order)
+
     def _lead(self, program: str, *arrays: np.ndarray) -> Any:
         return self.hosts.lead(self._execute, program, arrays)
 
@@ -163,7 +175,8 @@ class Runner:
         programs, (caches, page_table, history, latest, drafting) = self.programs, self.state
         match program:
             case "decode" | "mixed":
-                inputs = programs.weights, caches, page_table, latest, *arrays
+                media = programs.encoder.media if programs.encoder and program == "mixed" else None
+                inputs = programs.weights, caches, page_table, latest, *arrays, media
                 caches, page_table, self._forwarded, self._uncommitted = programs.forward(
                     *inputs, decode=program == "decode"
                 )
@@ -172,6 +185,8 @@ class Runner:
                 return self._sample(stages, *allowed)._replace(drafts=self._speculate(int(draft_length)))
             case "score":
                 return programs.score(programs.weights, *arrays)
+            case "encode" | "place" | "forget" if programs.encoder:
+                programs.encoder.execute(program, *arrays)
             case "fork":
                 caches, drafting = programs.fork(caches, drafting, *arrays)
             case "assign":

@@ -4,17 +4,18 @@ None has a branch or a loop of unknown length, since a GPU would have to ask the
 what its requests ask for, so each optional stage of sampling is a program that it launches or leaves out.
 """
 
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jaxtyping import Array, Bool, Float32, Int
+from jaxtyping import Array, Bool, Float, Float32, Int
 
 from minimax_jax.config.sampling import MAX_LOGPROBS
 from minimax_jax.engine import sampler
 from minimax_jax.engine.sampler import Logits
-from minimax_jax.engine.worker.packing import LATEST, Packed, Rows
+from minimax_jax.engine.worker.packing import LATEST, PLACEHOLDER, Packed, Rows
 from minimax_jax.model.batch import Batch, Hidden
 from minimax_jax.model.cache import LayerCaches, Uncommitted
 from minimax_jax.model.stack import MiniMax, forward_with_aux, whole_logits
@@ -97,6 +98,7 @@ def forward_step(
     latest: Latest,
     tokens: Int[Array, " tokens"],
     packed: Packed,
+    media: Float[Array, "most_tokens hidden"] | None = None,
     *,
     decode: bool,
     aux_layers: tuple[int, ...] = (),
@@ -104,9 +106,13 @@ def forward_step(
     """Feed a batch through the caches. The rows that have one token come first."""
     rows = Rows.unpack(packed)
     page_table = page_table.at[live_slots(rows, latest), (rows.room - 1) // PAGE_SIZE].set(rows.pages, mode="drop")
+    placeholders = tokens == PLACEHOLDER
+    if media is not None and model.config.vision:
+        tokens = jnp.where(placeholders, model.config.vision.image_token, tokens)  # for a proposer to read
     tokens, rows, drafts = _fill_in(tokens, rows, latest, decode)
     packing = Packing(page_table[rows.slots], rows.starts, rows.lengths, rows.context)
     batch = Batch.build(tokens, packing, rows.sources, decode=decode, targets=rows.targets).mixed()
+    batch = batch if media is None else replace(batch, media=media[: len(tokens)], placeholders=placeholders)
     hidden, caches, aux = forward_with_aux(model, batch.ends_only(but=rows.scored > 0), caches, aux_layers)
     last = hidden if batch.verifies else hidden[batch.last]
     logits = whole_logits(model, last) if decode else _live_logits(model, last, rows.lengths)

@@ -5,7 +5,7 @@ from typing import Any, Literal
 
 from pydantic import Field
 
-from minimax_jax.server.chat import Chat, Effort, Thinking, function_tool
+from minimax_jax.server.chat import Chat, Effort, Thinking, function_tool, image_part, text_part
 from minimax_jax.server.errors import ApiError
 from minimax_jax.server.fields import Body, Fields, Json, Messages, Stops, Tools
 
@@ -77,11 +77,9 @@ def _translate(place: str, message: Json) -> Iterator[Json]:
     """Each tool's result is a message of its own, and they come before the text that was sent with them."""
     if (role := message.get("role")) not in ("user", "assistant", "system"):
         raise ApiError(400, f"{place}.role must be user, assistant or system.")
-    texts, thoughts, calls, results = list[str](), list[str](), list[Json](), list[Json]()
+    parts, thoughts, calls, results = list[Json](), list[str](), list[Json](), list[Json]()
     for at, block in enumerate(_blocks(f"{place}.content", message.get("content"))):
         match role, block:
-            case _, {"type": "text", "text": str(text)}:
-                texts.append(text)
             case "assistant", {"type": "thinking", "thinking": str(text)}:
                 thoughts.append(text)
             case "assistant", {"type": "redacted_thinking"}:
@@ -89,15 +87,29 @@ def _translate(place: str, message: Json) -> Iterator[Json]:
             case "assistant", {"type": "tool_use", "id": str(id), "name": str(name), "input": dict(arguments)}:
                 calls.append({"id": id, "type": "function", "function": {"name": name, "arguments": arguments}})
             case "user", {"type": "tool_result", "tool_use_id": str(id)}:
-                content = "".join(_texts(f"{place}.content.{at}.content", block.get("content") or ""))
+                inner = f"{place}.content.{at}.content"
+                content = [
+                    _part(f"{inner}.{n}", each) for n, each in enumerate(_blocks(inner, block.get("content") or ""))
+                ]
                 results.append({"role": "tool", "tool_call_id": id, "content": content})
             case _:
-                raise _unusable(f"{place}.content.{at}", block)
+                parts.append(_part(f"{place}.content.{at}", block))
     yield from results
     if role == "assistant":
-        yield {"role": role, "content": "".join(texts), "reasoning_content": "".join(thoughts), "tool_calls": calls}
-    elif texts or not results:
-        yield {"role": role, "content": "".join(texts)}
+        yield {"role": role, "content": parts, "reasoning_content": "".join(thoughts), "tool_calls": calls}
+    elif parts or not results:
+        yield {"role": role, "content": parts}
+
+
+def _part(place: str, block: Json) -> Json:
+    match block:
+        case {"type": "text", "text": str(text)}:
+            return text_part(text)
+        case {"type": "image", "source": {"type": "base64", "data": str(data)}}:
+            return image_part(f"data:;base64,{data}")
+        case {"type": "image", "source": {"type": "url", "url": str(url)}}:
+            return image_part(url)
+    raise _unusable(place, block)
 
 
 def _blocks(place: str, content: Any) -> list[Json]:
@@ -119,5 +131,5 @@ def _unusable(place: str, block: Json) -> ApiError:
     return ApiError(
         400,
         f"{place} is a block of type {block.get('type')!r:.80} that is incomplete, misplaced or not supported. This "
-        "server takes only text, an assistant's thinking and tool_use, and a user's tool_result.",
+        "server takes only text, images, an assistant's thinking and tool_use, and a user's tool_result.",
     )

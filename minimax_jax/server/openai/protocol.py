@@ -146,6 +146,7 @@ class ChatBody(SampledBody):
     tool_choice: Literal["none", "auto", "required"] | Json = "auto"
     parallel_tool_calls: bool = True
     chat_template_kwargs: Json = {}
+    mm_processor_kwargs: Json | None = None
     add_generation_prompt: bool | None = None
     continue_final_message: bool = False
     thinking: Thinking | bool | None = None
@@ -174,6 +175,7 @@ class ChatBody(SampledBody):
             thinking=Thinking(type="enabled" if thinking else "disabled") if isinstance(thinking, bool) else thinking,
             effort=self.reasoning_effort or self.reasoning.effort,
             settings=with_endings(self.chat_template_kwargs, self.add_generation_prompt, self.continue_final_message),
+            mm_processor_kwargs=self.mm_processor_kwargs,
         )
 
     def _choice(self) -> tuple[Any, list[str] | None, bool]:

@@ -3,6 +3,7 @@
 import base64
 from typing import Any
 
+from minimax_jax.server.chat import image_part, text_part
 from minimax_jax.server.errors import ApiError
 from minimax_jax.server.fields import Json
 
@@ -25,7 +26,7 @@ def read_items(items: list[Json]) -> list[Json]:
                 after_calls = messages and messages[-1].get("tool_calls")
                 (turn() if after_calls else turn("content"))["content"] += _text(index, content)
             case "message", {"role": "user" | "system" | "developer" as role, "content": content}:
-                messages.append({"role": role, "content": _text(index, content)})
+                messages.append({"role": role, "content": _parts(index, content)})
             case "reasoning", _:
                 text = _text(index, item.get("content") or "") or _unpack(index, item.get("encrypted_content"))
                 turn("content", "tool_calls")["reasoning_content"] += text or _text(index, item.get("summary") or "")
@@ -33,7 +34,7 @@ def read_items(items: list[Json]) -> list[Json]:
                 function = {"name": full_name(name, item.get("namespace")), "arguments": arguments}
                 turn()["tool_calls"].append({"id": id, "type": "function", "function": function})
             case "function_call_output", {"call_id": str(id), "output": output}:
-                messages.append({"role": "tool", "tool_call_id": id, "content": _text(index, output)})
+                messages.append({"role": "tool", "tool_call_id": id, "content": _parts(index, output)})
             case kind, _:
                 message = (
                     f"input.{index} is an item of type {kind!r:.80} that is incomplete or not supported. This server "
@@ -65,12 +66,22 @@ def _unpack(index: int, packed: Any) -> str:
         raise ApiError(400, f"The encrypted_content of input.{index} is damaged.", param=f"input.{index}") from None
 
 
+def _parts(index: int, content: Any) -> str | list[Json]:
+    def read(part: Any) -> Json:
+        match part:
+            case {"type": "input_image", "image_url": str(url)}:
+                return image_part(url, part.get("detail"))
+        return text_part(_text(index, [part]))
+
+    return list(map(read, content)) if isinstance(content, list) else _text(index, content)
+
+
 def _text(index: int, content: Any) -> str:
     if isinstance(content, str):
         return content
     for part in content if isinstance(content, list) else [None]:
         if not (isinstance(part, dict) and part.get("type") in _TEXTS and isinstance(part.get("text"), str)):
             kind = part.get("type") if isinstance(part, dict) else type(part or content).__name__
-            message = f"input.{index} has content of type {kind!r:.80}, but only text is supported."
+            message = f"input.{index} has content of type {kind!r:.80}, but only text and an image_url are supported."
             raise ApiError(400, message, param=f"input.{index}")
     return "".join(part["text"] for part in content)

@@ -11,8 +11,8 @@ from jaxtyping import Array, Float32
 
 from convert.config.model import Mixer
 from minimax_jax.model.cache import LayerCaches
-from minimax_jax.model.sharding import MESH_AXES, ways
-from minimax_jax.model.stack import REPLICATED, MiniMax
+from minimax_jax.model.sharding import MESH_AXES, REPLICATED, ways
+from minimax_jax.model.stack import MiniMax
 from minimax_jax.verify.report import Check
 from pallas_kernels.attention import KVPages, paged_decode, write_pages
 from pallas_kernels.attention.pages import FP8_FORMATS, read_blocks

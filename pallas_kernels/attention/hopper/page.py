@@ -15,8 +15,14 @@ from pallas_kernels.common.mosaic import WGMMA, Ref, iota
 Scalar = Int32[Array, ""]
 
 PAGE = (PAGE_SIZE, HEAD_DIM)
-# Turns a product of a query and a key into a power of two.
-TO_EXPONENT = HEAD_DIM**-0.5 * math.log2(math.e)
+
+
+def to_exponent(dim: int) -> float:
+    """What turns a product of a query and a key into a power of two."""
+    return dim**-0.5 * math.log2(math.e)
+
+
+TO_EXPONENT = to_exponent(HEAD_DIM)
 
 # A page passes through registers a part at a time, since all of it at once would spill.
 _PIECE = 64

@@ -31,18 +31,21 @@ class Ring(NamedTuple):
     tiles: Any
     ready: Any
     free: Any
-    landed: Any
+    landed: Any = None
     """Completed by the copy of a page that the loader must rewrite before it is ready."""
-    narrow: Any
-    scales: Any
+    narrow: Any = None
+    scales: Any = None
+
+    @classmethod
+    def direct(cls, tiles: Any) -> "Ring":
+        """For pages that are all copied straight into their tiles."""
+        stages = tiles.shape[0]
+        return cls(tiles, plgpu.Barrier(num_barriers=stages), plgpu.Barrier(num_arrivals=READERS, num_barriers=stages))
 
     @classmethod
     def build(cls, dtype: DTypeLike, cache: KVPages, stages: int) -> "Ring":
         scaled = cache.key_scales is not None
-        return cls(
-            tiles=plgpu.SMEM((stages, *PAGE), dtype),
-            ready=plgpu.Barrier(num_barriers=stages),
-            free=plgpu.Barrier(num_arrivals=READERS, num_barriers=stages),
+        return cls.direct(plgpu.SMEM((stages, *PAGE), dtype))._replace(
             landed=plgpu.Barrier(num_arrivals=1 + scaled),
             narrow=plgpu.SMEM(PAGE, cache.dtype) if scaled else None,
             scales=plgpu.SMEM((PAGE_SIZE,), jnp.float32) if scaled else None,

@@ -31,7 +31,7 @@ from jaxtyping import Array, Float, Float32, Int32
 
 from pallas_kernels.attention.hopper.page import Scalar
 from pallas_kernels.attention.hopper.page_ring import READERS, Ring, load_pages
-from pallas_kernels.attention.hopper.query_tile import ROWS, Turns, attend_tile
+from pallas_kernels.attention.hopper.query_tile import ROWS, Turns, attend_tile, causal
 from pallas_kernels.attention.packing import Packing
 from pallas_kernels.attention.pages import PAGE_SIZE, KVPages, Queries
 from pallas_kernels.attention.softmax import MASKED
@@ -137,7 +137,8 @@ def _attention_prefill(
 
         def attend(piece: Piece, step: Scalar) -> None:
             count = pl.cdiv(piece.keys, PAGE_SIZE)
-            out, log_total = attend_tile(queries, first_token + piece.shift, count, step, turns, *rings)
+            mask = functools.partial(causal, first_token + piece.shift)
+            out, log_total = attend_tile(queries, mask, count, step, turns, *rings)
             news = out, lax.broadcast_in_dim(log_total, (ROWS, _NARROWEST), (0,))
             for (place, nothing), new in zip(own, news, strict=False):
                 _store(place, new, nothing, piece.start - first_token, piece.stop - first_token, step == 0)

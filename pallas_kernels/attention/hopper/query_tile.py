@@ -1,5 +1,6 @@
-"""What a reader of `prefill_kernel.py` does for one sequence: a running softmax over the pages in the rings."""
+"""What a reading warpgroup does for one sequence: a running softmax over the pages in the rings."""
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 import jax.numpy as jnp
@@ -8,14 +9,17 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxtyping import Array, Float, Float32
 
-from pallas_kernels.attention.hopper.page import TO_EXPONENT, Scalar
+from pallas_kernels.attention.hopper.page import Scalar, to_exponent
 from pallas_kernels.attention.hopper.page_ring import Ring
 from pallas_kernels.attention.pages import PAGE_SIZE
 from pallas_kernels.attention.softmax import MASKED
-from pallas_kernels.attention.tiles import HEAD_DIM
 from pallas_kernels.common.mosaic import WGMMA, Ref, iota, product, product_from_registers, zeros
 
 ROWS = 64
+
+Scores = Float32[Array, "rows keys"]
+Mask = Callable[[Scalar | int, Scores], Scores]
+"""Takes a page's place among those attended to."""
 
 
 class Turns(NamedTuple):
@@ -42,23 +46,26 @@ class Softmax(NamedTuple):
 
 def attend_tile(
     q: Float[Ref, "rows dim"],
-    position: Scalar,
+    mask: Mask,
     count: Scalar,
     first_step: Scalar,
     turns: Turns,
     keys: Ring,
     values: Ring,
 ) -> tuple[Float32[Array, "rows dim"], Float32[Array, " rows"]]:
-    """Attend from consecutive positions to `count` pages, from whose start `position` counts to the first query.
+    """Attend to `count` pages.
 
     Gives the output, zeros for a row that sees no key, and the base-2 logarithm of the softmax's denominator.
     """
 
+    dim = q.shape[1]
+    factor = to_exponent(dim)
+
     def absorb(place: Scalar | int, scores: Array, out: Array, peak: Array, total: Array) -> Softmax:
-        scores = _causal(scores, position - place * PAGE_SIZE)
-        new_peak = jnp.maximum(peak, scores.max(1) * TO_EXPONENT)
-        weights, shrink = jnp.exp2(scores * TO_EXPONENT - _across(new_peak)), jnp.exp2(peak - new_peak)
-        return Softmax(out * _across(shrink), weights.astype(q.dtype), new_peak, total * shrink + weights.sum(1))
+        scores = mask(place, scores)
+        new_peak = jnp.maximum(peak, scores.max(1) * factor)
+        weights, shrink = jnp.exp2(scores * factor - _across(new_peak, PAGE_SIZE)), jnp.exp2(peak - new_peak)
+        return Softmax(out * _across(shrink, dim), weights.astype(q.dtype), new_peak, total * shrink + weights.sum(1))
 
     def step(place: Scalar, state: Softmax) -> Softmax:
         key_tile, value_tile = keys.take(first_step + place), values.take(first_step + place - 1)
@@ -76,15 +83,16 @@ def attend_tile(
 
     scores = product(q, keys.take(first_step).transpose((1, 0)))
     keys.release(first_step)
-    state = lax.fori_loop(1, count, step, absorb(0, scores, zeros((ROWS, HEAD_DIM)), _column(MASKED), _column(0)))
+    state = lax.fori_loop(1, count, step, absorb(0, scores, zeros((ROWS, dim)), _column(MASKED), _column(0)))
     out = product_from_registers(state.weights, values.take(first_step + count - 1), state.out)
     values.release(first_step + count - 1)
     total = jnp.maximum(state.total, 0.5)  # The best visible key alone adds one.
-    return out * _across(1 / total), state.peak + jnp.log2(total)
+    return out * _across(1 / total, dim), state.peak + jnp.log2(total)
 
 
-def _causal(scores: Float32[Array, "rows keys"], lead: Scalar) -> Float32[Array, "rows keys"]:
-    """Hide later keys, given the first row's position within the page. Most pages have none."""
+def causal(position: Scalar, place: Scalar | int, scores: Scores) -> Scores:
+    """Hide later keys, given the first row's position from the start of the pages. Most pages have none."""
+    lead = position - place * PAGE_SIZE
 
     def hide() -> Array:
         return jnp.where(iota(scores.shape, 1) <= iota(scores.shape, 0) + lead, scores, -jnp.inf)
@@ -96,6 +104,5 @@ def _column(value: float) -> Float32[Array, " rows"]:
     return plgpu.layout_cast(jnp.full((ROWS,), value, jnp.float32), WGMMA.reduce(1))
 
 
-def _across(each_row: Float32[Array, " rows"]) -> Float32[Array, "rows 128"]:
-    """Repeat for each of a page's keys, or each of a head's dimensions: there are as many of both."""
-    return lax.broadcast_in_dim(each_row, (ROWS, PAGE_SIZE), (0,))
+def _across(each_row: Float32[Array, " rows"], width: int) -> Float32[Array, "rows width"]:
+    return lax.broadcast_in_dim(each_row, (ROWS, width), (0,))

@@ -10,7 +10,7 @@ from convert.config.dialects import parse_config
 from convert.tensors.dequantizing import DequantizedWeights
 from convert.tensors.weights import Overlay
 from tests import tiny
-from tests.tiny_builds import E2M1, FLOAT4, FLOAT8, GPTQ, INT4, NVFP4, QUARK, compressed, integers
+from tests.tiny_builds import E2M1, FLOAT4, FLOAT8, GPTQ, INT4, NVFP4, QUARK, compressed, gptq, integers
 
 pytestmark = pytest.mark.live
 
@@ -95,6 +95,19 @@ def test_auto_rounds_gptq(torch, module, label, symmetric):
     packed.pack(layer, scales, zeros, None)
     found = ours(GPTQ | {"checkpoint_format": label, "sym": symmetric}, packed.state_dict())
     np.testing.assert_array_equal(found, layer.weight.data)
+
+
+@pytest.mark.exhaustive
+def test_auto_round_reads_act_order_as_we_do(torch):
+    from auto_round_extension.torch.qlinear_torch_zp import QuantLinear
+
+    parts, _ = gptq(act_order=True, symmetric=True)(np.random.RandomState(0), SHAPE)
+    stored, layer = (
+        {name: torch.tensor(part) for name, part in parts.items()},
+        QuantLinear(4, 32, COLUMNS, ROWS, False, g_idx=True),
+    )
+    layer.load_state_dict(stored)
+    np.testing.assert_allclose(ours(GPTQ | {"desc_act": True}, stored), layer(torch.eye(COLUMNS)).T, rtol=1e-3)
 
 
 @pytest.mark.exhaustive

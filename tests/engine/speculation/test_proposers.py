@@ -14,7 +14,7 @@ from minimax_jax.engine.speculation import layers
 from minimax_jax.engine.speculation.ngram import Ngram
 from minimax_jax.engine.speculation.proposer import Anchors
 from minimax_jax.model.sharding import partition
-from minimax_jax.model.stack import per_device
+from minimax_jax.model.weights import per_device
 from tests import tiny
 from tests.engine.speculation.scripting import script
 from tests.pallas_kernels.forms import gpu_forms
