@@ -20,7 +20,7 @@ from minimax_jax.model.weights import named_weights
 from minimax_jax.multimodal.segments import Segment
 
 TOWER = {"hidden_size": 1280, "intermediate_size": 5120, "num_attention_heads": 16}
-SIZES = ((308, 252), (672, 672), (1260, 728))
+SIZES = ((448, 448), (672, 672))
 ROUNDS = 3
 
 Encode = Callable[[], np.ndarray]
@@ -65,7 +65,7 @@ def towers(layers: int, dtype: str) -> tuple[Callable[[Segment], Encode], ...]:
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.vision", description=__doc__)
     parser.add_argument("--layers", type=int, default=32)
-    parser.add_argument("--dtype", default="bfloat16")
+    parser.add_argument("--dtype", default="float32")
     arguments = parser.parse_args()
     both = towers(arguments.layers, arguments.dtype)
     print(f"jax {jax.__version__}, torch {torch.__version__}, {arguments.dtype}")

@@ -82,7 +82,8 @@ class Attention(nnx.Module):
         dim = self.config.hidden_size // self.config.num_heads
         frequencies = np.float32(self.config.rope_theta ** -(np.arange(dim // 6) / (dim // 6)))
         angles = (positions[..., None] * frequencies).reshape(len(h), -1)
-        cos, sin, half = jnp.cos(angles), jnp.sin(angles), angles.shape[1]
+        # Without the barrier, XLA would work these out again for each head.
+        (cos, sin), half = lax.optimization_barrier((jnp.cos(angles), jnp.sin(angles))), angles.shape[1]
 
         def rotate(x: Array) -> Array:
             first, second, rest = jnp.split(x, [half, 2 * half], axis=-1)
@@ -142,9 +143,9 @@ class Vision(nnx.Module):
         *,
         run: Any = lambda step, *rest: step(*rest),
     ) -> Float[Array, "patches/4 text_hidden"]:
-        """The embeddings of a segment's first `count` patches. All layers share one compiled program.
+        """The embeddings of a segment's first `count` patches, and then rows that mean nothing.
 
-        `run` calls each jitted step with its arguments.
+        All layers share one compiled program. `run` calls each jitted step with its arguments.
         """
         tower, mesh = self.vision_tower.vision_model, self.mesh
         x = run(_embed, (tower.embeddings.patch_embedding, tower.pre_layrnorm), pixels, count, mesh)
@@ -203,26 +204,28 @@ def _sides(blueprint: Blueprint, size: int) -> tuple[str | None, str | None]:
     return (None, None) if size % blueprint.mesh.size or blueprint.mesh.size == 1 else ("out", "in")
 
 
-@with_cpu_form(lambda: 256)
-def _tile() -> int:
-    return 2048
+@with_cpu_form(lambda: (512, 256))
+def _tile_sizes() -> tuple[int, ...]:
+    """A tile reads all of the weights, so large ones come first. A CPU then saves padding with smaller ones."""
+    return (2048,)
 
 
 def _by_tiles(function: Callable[..., Tree], count: Count, *arrays: Array) -> Tree:
     """For a function that takes each patch by itself. Patches lie along the last axis but one."""
-    if (tiles := arrays[0].shape[-2] // _tile()) <= 1:
+    patches = arrays[0].shape[-2]
+    if patches <= _tile_sizes()[-1]:
         return function(*arrays)
 
-    def tile(index: Array | int) -> Tree:
-        return function(*(lax.dynamic_slice_in_dim(each, index * _tile(), _tile(), each.ndim - 2) for each in arrays))
-
-    def step(index: Array, wholes: Tree) -> Tree:
+    def step(size: int, index: Array, wholes: Tree) -> Tree:
         def put(whole: Array, part: Array) -> Array:
             return lax.dynamic_update_slice_in_dim(whole, part, index * part.shape[-2], part.ndim - 2)
 
-        return jax.tree.map(put, wholes, tile(index))
+        tile = (lax.dynamic_slice_in_dim(each, index * size, size, each.ndim - 2) for each in arrays)
+        return jax.tree.map(put, wholes, function(*tile))
 
-    def blank(part: jax.ShapeDtypeStruct) -> Array:
-        return jnp.zeros((*part.shape[:-2], tiles * part.shape[-2], part.shape[-1]), part.dtype)
-
-    return lax.fori_loop(0, -(-count // _tile()), step, jax.tree.map(blank, jax.eval_shape(lambda: tile(0))))
+    wholes = jax.tree.map(lambda each: lax.empty(each.shape, each.dtype), jax.eval_shape(function, *arrays))
+    done, end = jnp.zeros_like(count), count + -count % _tile_sizes()[-1]
+    for size in _tile_sizes():
+        wholes = lax.fori_loop(done // size, end // size, functools.partial(step, size), wholes)
+        done = end // size * size
+    return wholes

@@ -1,6 +1,7 @@
 """Dense attention in plain XLA. No tokens-by-tokens matrix is ever built."""
 
 import functools
+import math
 
 import jax
 import jax.numpy as jnp
@@ -72,7 +73,7 @@ def _up_to(ends: Int[Array, "rows queries"]) -> Bounds:
     return Bounds(jnp.zeros_like(ends), ends)
 
 
-@with_cpu_form(lambda heads: (1, 256, 512))
+@with_cpu_form(lambda heads: (math.gcd(heads, 8), 256, 256))
 def _encoder_tile(heads: int) -> tuple[int, int, int]:
     """Heads, queries and keys. A CPU's scores must stay in its cache."""
     return heads, 1024, 1024
