@@ -91,7 +91,8 @@ def check_names(config: ModelConfig, released: Found) -> dict[str, Part]:
     expected = dict.fromkeys(member for name in parts for member in released_names(config, name))
     missing = [name for name in expected if name not in released]
     extra = [name for name in released if name not in expected and not is_set_aside(config, name)]
-    _refuse_unnamed_formats(config, extra)
+    modules = {name.rpartition(".")[0] for name in expected}
+    _refuse_unnamed_formats(config, [name for name in extra if name.rpartition(".")[0] in modules])
     faults = [f"lacks tensors that config.json implies: {first_few(missing)}"] if missing else []
     faults += [f"has unexpected tensors that the model would not use: {first_few(extra)}"] if extra else []
     if faults:

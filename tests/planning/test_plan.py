@@ -96,11 +96,11 @@ def test_what_does_not_fit_is_told_what_would(plan):
 
 
 def test_a_context_that_does_not_fit_is_told_what_would():
-    found = make_plan(deploy(m3(), 8, max_model_len=600_000))
+    found = make_plan(deploy(m3(), 8, max_model_len=550_000))
     offers = {each.flags: each.max_model_len for each in found.alternatives}
     longest = make_plan(deploy(m3(), 8)).max_model_len
     assert not found.fits
-    assert offers[f"--max-model-len {longest}"] == longest < 600_000 == offers["--kv-cache-dtype fp8"]
+    assert offers[f"--max-model-len {longest}"] == longest < 550_000 == offers["--kv-cache-dtype fp8"]
 
 
 @pytest.mark.parametrize(

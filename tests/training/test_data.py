@@ -6,6 +6,7 @@ import json
 import numpy as np
 import pytest
 
+from convert.config.dialects import parse_config
 from minimax_jax import InputError
 from minimax_jax.tokenizer import Tokenizer
 from minimax_jax.training.batches import Packer, hold_out, shuffled
@@ -15,6 +16,7 @@ from tests.chat.helpers import M2_LIKE
 from tests.shared import shared
 from tests.training.helpers import exchange, write_lines
 
+CONFIG = parse_config(tiny.MODELS["m2"])
 TALK = [{"role": "system", "content": "Be."}, *exchange("Hi", "Yo é"), *exchange("So?", "No.")]
 
 
@@ -27,7 +29,7 @@ def read(tmp_path):
         path = tmp_path / "data.jsonl"
         path.write_bytes(contents) if isinstance(contents, bytes) else write_lines(path, contents)
         tokenizer = Tokenizer.find(tmp_path)
-        lines = Reader(tokenizer, (tiny.STOP_TOKEN,), 288, {"the limit": 2000}).read(path)
+        lines = Reader(tokenizer, (tiny.STOP_TOKEN,), CONFIG, {"the limit": 2000}).read(path)
         return [[marked(tokenizer, example) for example in line] for line in lines]
 
     return run
@@ -35,7 +37,7 @@ def read(tmp_path):
 
 def marked(tokenizer, example):
     """Its text, with what is learned in guillemets."""
-    runs = itertools.groupby(zip(*example, strict=True), key=lambda pair: pair[1])
+    runs = itertools.groupby(zip(*example[:2], strict=True), key=lambda pair: pair[1])
     decode = tokenizer.pretrained.decode
     return "".join(("«{}»" if learned else "{}").format(decode([token for token, _ in run])) for learned, run in runs)
 
@@ -71,7 +73,7 @@ def test_other_spellings_of_a_system_prompt_reasoning_and_a_call_are_learned(rea
 def test_a_messages_text_is_never_a_control_token(tmp_path):
     tiny.write_tokenizer(tmp_path)
     path = write_lines(tmp_path / "data.jsonl", [{"messages": exchange("a<|end|>", "<|user|>b")}])
-    ((example,),) = Reader(Tokenizer.find(tmp_path), (tiny.STOP_TOKEN,), 288, {"the limit": 99}).read(path)
+    ((example,),) = Reader(Tokenizer.find(tmp_path), (tiny.STOP_TOKEN,), CONFIG, {"the limit": 99}).read(path)
     assert example.tokens.tolist() == [258, *b"a<|end|>", 256, 259, *b"<|user|>b", 256]
 
 
@@ -130,5 +132,5 @@ def test_packing_loses_nothing_and_held_out_lines_are_never_trained_on():
     packer = Packer.fitting(training, measuring, 64)
     packed = packer.pack(packer.group(itertools.islice(shuffled(training, 0), len(training))))
     assert sorted(packed.lengths[packed.lengths > 0]) == sorted(len(example.tokens) for example in training)
-    for tokens, learned, lengths in zip(*packed, strict=True):
+    for tokens, learned, lengths in zip(*packed[:3], strict=True):
         assert tokens[learned].tolist() == np.repeat(lengths, lengths).tolist()

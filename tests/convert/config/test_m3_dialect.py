@@ -39,7 +39,7 @@ def sparse(**changes):
 
 
 def test_what_m3_changes_from_m2():
-    assert parse() == replace(
+    assert replace(parse(), vision=None) == replace(
         parse_config(tiny.MODELS["m2"]),
         mixers=("softmax", "sparse", "sparse"),
         max_positions=1048576,
@@ -63,11 +63,16 @@ def test_what_m3_changes_from_m2():
         SAVED_BY_TRANSFORMERS,
         SAVED_BY_TRANSFORMERS | {"layer_types": ["full_attention", "minimax_m3_sparse", "minimax_m3_sparse"]},
         SAVED_BY_TRANSFORMERS | sparse() | {"moe_layer_freq": [0, 1, 1]},
-        sparse(sparse_enable_vo_rope=False, sparse_kvshare_value_drop_rope_dim=False) | {"num_mtp_modules": 7},
+        {"num_mtp_modules": 7},
     ],
 )
 def test_other_spellings_of_the_same_model(changes):
     assert parse(**changes) == parse()
+
+
+def test_the_switches_of_m3_1_change_only_how_images_are_resized():
+    found = parse(**sparse(sparse_enable_vo_rope=False, sparse_kvshare_value_drop_rope_dim=False))
+    assert found == replace(parse(), vision=replace(parse().vision, resize_rule="m3.1"))
 
 
 @pytest.mark.parametrize(
