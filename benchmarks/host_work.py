@@ -21,7 +21,6 @@ import numpy as np
 from benchmarks.gpu_check import configs
 from minimax_jax import LLM, SamplingParams
 from minimax_jax.engine.worker.steps import Forwarded
-from minimax_jax.model.sharding import sharding
 
 SEQUENCES, CONTEXT, STEPS = 64, 131072, 300
 _NARROW = {"num_hidden_layers": 62, "num_attention_heads": 8, "num_key_value_heads": 8, "num_local_experts": 8}
@@ -44,7 +43,7 @@ def idle_engine(devices: int, sequences: int, longest: int) -> LLM:
         room = (longest + sequences * (STEPS + 256)) * 62 * 2 * 8 * 16 * 2 // devices
         llm = LLM(path, load_format="dummy", dtype="bfloat16", kv_cache_memory_bytes=room, **sizes)
     programs = llm._engine.runner.programs
-    everywhere = sharding(programs.weights[0].sharding.mesh)
+    own = programs.state.page_table.sharding
 
     def forward(
         weights: Any, caches: Any, table: Any, latest: Any, tokens: Any, rows: Any, _: None, decode: bool
@@ -53,7 +52,7 @@ def idle_engine(devices: int, sequences: int, longest: int) -> LLM:
         logits = jnp.sin(rows[:, 2:3] * jnp.arange(256.0))
         return caches, table, Forwarded(logits, jnp.zeros((len(tokens), 128)), rows), {}
 
-    out = jax.tree.map(lambda array: array.sharding, programs.state.caches), everywhere, everywhere, everywhere
+    out = jax.tree.map(lambda array: array.sharding, programs.state.caches), own, own, own
     programs.forward = jax.jit(
         forward, static_argnames="decode", donate_argnums=(1, 2), keep_unused=True, out_shardings=out
     )
@@ -67,7 +66,7 @@ def measure(devices: int, sequences: int = SEQUENCES, context: int = CONTEXT, st
     llm.generate({"prompt_token_ids": shared}, SamplingParams(max_tokens=1))
     for count in rng.integers(2, 128, sequences):
         prompt = {"prompt_token_ids": shared + rng.integers(32, 127, count).tolist()}
-        engine.scheduler.add(llm._requests.completion("The prompt", prompt, params).sequences[0])
+        engine.balancer.add(llm._requests.completion("The prompt", prompt, params).sequences[0])
     while len(engine.step()) < sequences:
         pass
 

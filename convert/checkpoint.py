@@ -26,7 +26,7 @@ from convert.quantizing.weights import QuantizedWeights
 from convert.tensors.repacking import RepackedWeights
 from convert.tensors.specs import Index, TensorSpec
 from convert.tensors.vision import WithVision, with_checked_vision
-from convert.tensors.weights import Weights, fingerprint
+from convert.tensors.weights import Lengthened, Weights, fingerprint
 
 # One thread cannot keep a fast disk busy.
 _READERS = 8
@@ -58,6 +58,10 @@ class Checkpoint:
     def repacked(self) -> Self:
         """With its tensors as the model holds them."""
         return replace(self, _weights=WithVision(RepackedWeights(self._weights, self.config), self.config))
+
+    def with_experts(self, counts: Mapping[str, int]) -> Self:
+        """With these stacks lengthened to so many experts, by copies of their last."""
+        return replace(self, _weights=Lengthened(self._weights, counts))
 
     def read(self, shardings: Mapping[str, jax.sharding.Sharding]) -> dict[str, jax.Array]:
         """Loads the named tensors in their stored dtypes. Each device is given only its own slice."""

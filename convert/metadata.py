@@ -21,6 +21,7 @@ from convert.tensors.repacking import Repacking
 from convert.tensors.specs import TensorSpec
 from convert.tensors.table import expected_tensors
 from convert.tensors.vision import vision_tensors
+from convert.tensors.weights import lengthened
 
 logger = logging.getLogger(__name__)
 
@@ -38,9 +39,7 @@ class Metadata:
         """Of a bfloat16 release with this config."""
         return cls(config, expected_tensors(config), GenerationConfig(), None)
 
-    def quantized(
-        self,
-    ) -> Self:
+    def quantized(self) -> Self:
         """As it would be in FP8 blocks."""
         tensors = requantized_tensors(self.config, self.tensors, "fp8")
         return replace(self, config=quantized_config(self.config, "fp8"), tensors=tensors)
@@ -48,6 +47,9 @@ class Metadata:
     def repacked(self) -> Self:
         """With its tensors as the model holds them."""
         return replace(self, tensors=Repacking(self.config, self.tensors).tensors | vision_tensors(self.config))
+
+    def with_experts(self, counts: Mapping[str, int]) -> Self:
+        return replace(self, tensors=lengthened(self.tensors, counts))
 
 
 def open_metadata(source: StrPath, revision: str | None = None) -> Metadata:

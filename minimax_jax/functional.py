@@ -20,7 +20,7 @@ from minimax_jax.engine.sampler import NO_TOKEN, Options, choose
 from minimax_jax.errors import InputError, check_integer, check_token_ids, known
 from minimax_jax.model.batch import Batch
 from minimax_jax.model.cache import LayerCaches, allocate, describe_caches, pages_for
-from minimax_jax.model.sharding import sharding
+from minimax_jax.model.sharding import by_group, sharding, ways
 from minimax_jax.model.stack import Media, MiniMax, forward, whole_logits, with_media
 from pallas_kernels.attention.packing import Packing
 
@@ -45,14 +45,17 @@ def init_cache(model: MiniMax, batch_size: int, max_length: int, *, kv_cache_dty
     """An empty cache for `batch_size` sequences of up to `max_length` tokens, sharded like the model."""
     check_integer("batch_size", batch_size, least=1)
     check_integer("max_length", max_length, least=1)
+    if batch_size % (groups := ways(model.mesh, "batch")):
+        raise InputError(f"A batch of {batch_size} rows does not divide among data_parallel_size={groups} groups.")
     dtype = cache_dtype(kv_cache_dtype, model.dtype, model.mesh.devices.flat[0])
     row = describe_caches(model.config, model.mesh, model.dtype, dtype, pages=pages_for(max_length), slots=1)
 
     def for_each_row(array: jax.ShapeDtypeStruct) -> jax.ShapeDtypeStruct:
-        placed = jax.NamedSharding(model.mesh, jax.P(None, *array.sharding.spec))
-        return jax.ShapeDtypeStruct((batch_size, *array.shape), array.dtype, sharding=placed)
+        (pages, *page), (batch, *rest) = array.shape, array.sharding.spec
+        placed = jax.NamedSharding(model.mesh, jax.P(batch, None, *rest))
+        return jax.ShapeDtypeStruct((batch_size, pages // groups, *page), array.dtype, sharding=placed)
 
-    lengths = jax.ShapeDtypeStruct((batch_size,), jnp.int32, sharding=sharding(model.mesh))
+    lengths = jax.ShapeDtypeStruct((batch_size,), jnp.int32, sharding=sharding(model.mesh, ("batch",)))
     return Cache(allocate(jax.tree.map(for_each_row, row)), allocate(lengths), max_length)
 
 
@@ -117,20 +120,21 @@ def generate(
 def _extend(
     model: MiniMax, cache: Cache, tokens: Array, lengths: Array, media: Media | None = None, *, decode: bool
 ) -> tuple[Logits, Cache]:
-    rows, width = tokens.shape
-    slots = jnp.arange(rows, dtype=jnp.int32)
+    def describe(tokens: Array, lengths: Array, context: Array) -> Batch:
+        slots = jnp.arange(len(tokens), dtype=jnp.int32)
+        page_table = jnp.arange(len(tokens) * pages_for(cache.max_length), dtype=jnp.int32).reshape(len(tokens), -1)
+        packing = Packing(page_table, slots * width, lengths, context)
+        return Batch.build(tokens.ravel(), packing, slots, decode=decode).ends_only()
+
+    width = tokens.shape[1]
     sound = (model.vocabulary.contains(tokens) | (jnp.arange(width) >= lengths[:, None])).all(axis=1)
     sound &= (lengths >= 0) & (lengths <= width) & (cache.lengths + lengths <= cache.max_length)
     lengths = jnp.where(sound, lengths, 0)
 
-    page_table = jnp.arange(rows * pages_for(cache.max_length), dtype=jnp.int32).reshape(rows, -1)
-    batch = Batch.build(
-        tokens.ravel(), Packing(page_table, slots * width, lengths, cache.lengths), slots, decode=decode
-    )
-    batch = with_media(model, batch, media, tokens.shape)
-    hidden, pools = forward(model, batch.ends_only(), jax.tree.map(lambda x: lax.collapse(x, 0, 2), cache.layers))
+    batch = with_media(model, by_group(model.mesh, describe)(tokens, lengths, cache.lengths), media, tokens.shape)
+    hidden, pools = forward(model, batch, jax.tree.map(lambda x: lax.collapse(x, 0, 2), cache.layers))
     layers = jax.tree.map(lambda pool, before: pool.reshape(before.shape), pools, cache.layers)
-    logits = model.vocabulary.mask(whole_logits(model, hidden[batch.last]))
+    logits = model.vocabulary.mask(whole_logits(model, by_group(model.mesh, Batch.last_of)(batch, hidden)))
     # A row that has lost tokens counts as overfull from now on, so it never gives plausible logits again.
     held = jnp.where(sound, cache.lengths + lengths, cache.max_length + 1)
     return jnp.where((lengths > 0)[:, None], logits, jnp.nan), replace(cache, layers=layers, lengths=held)

@@ -99,7 +99,8 @@ class LLM:
 
     def reset_prefix_cache(self) -> None:
         """Forget earlier prompts, so that the next request is computed whole."""
-        self._engine.scheduler.allocator.forget_prefixes()
+        for scheduler in self._engine.schedulers:
+            scheduler.allocator.forget_prefixes()
         self._engine.runner.forget_media()
 
     def follow(self) -> None:

@@ -41,6 +41,24 @@ class Overlay:
         return self._base.read(name, index)
 
 
+class Lengthened:
+    """The named tensors have so many rows, of which those past their own repeat the last."""
+
+    def __init__(self, base: Weights, rows: Mapping[str, int]) -> None:
+        self.tensors, self.set_aside, self._base = lengthened(base.tensors, rows), base.set_aside, base
+
+    def read(self, name: str, index: Index) -> np.ndarray:
+        if self.tensors.get(name) == self._base.tensors.get(name):
+            return self._base.read(name, index)
+        rows = np.minimum(np.arange(index[0].start, index[0].stop), self._base.tensors[name].shape[0] - 1)
+        return self._base.read(name, (slice(int(rows[0]), int(rows[-1]) + 1), *index[1:]))[rows - rows[0]]
+
+
+def lengthened(tensors: Mapping[str, TensorSpec], rows: Mapping[str, int]) -> dict[str, TensorSpec]:
+    longer = {name: TensorSpec((count, *tensors[name].shape[1:]), tensors[name].dtype) for name, count in rows.items()}
+    return {**tensors, **longer}
+
+
 def whole(spec: TensorSpec) -> Index:
     return tuple(slice(0, size) for size in spec.shape)
 

@@ -41,7 +41,8 @@ class LoadOptions(Options):
     title = "Model"
     revision: str | None = option(None, "For a Hub id: a branch, a tag or a commit.", "main")
     dtype: DTypeLike = option("auto", "bfloat16, float16 or float32.", "the checkpoint's")
-    tensor_parallel_size: int | None = option(None, "Devices that share the model.", "all that can", least=1)
+    tensor_parallel_size: int | None = option(None, "Devices that share the attention.", "all that can", least=1)
+    data_parallel_size: int = option(1, "Groups of that many, each with its own sequences.", least=1)
     expert_parallel_size: int | None = option(None, "Ways to split the experts.", "the most", least=1)
     kernels: Kernels = option("auto", "pallas, xla, or auto for Pallas where it passes a check.")
     fp8_activations: bool = option(False, "Multiply FP8-block weights by FP8 activations. It costs accuracy.")
@@ -77,8 +78,8 @@ class Limits(Options):
     title = "Engine"
     kv_cache_dtype: DTypeLike = option("auto", "Also fp8, or fp8_e4m3fn, fp8_e4m3fnuz or fp8_e5m2.", "as --dtype")
     max_model_len: int | None = option(None, "The longest prompt plus reply.", "what fits", least=1)
-    max_num_seqs: int = option(64, "Sequences that run at once.", least=1)
-    max_num_batched_tokens: int = option(2048, "Prompt tokens in one step.", least=1)
+    max_num_seqs: int = option(64, "Sequences that run at once in a group.", least=1)
+    max_num_batched_tokens: int = option(2048, "Prompt tokens in a group's step.", least=1)
     gpu_memory_utilization: float = option(0.9, "The share of each GPU's memory to use.")
     kv_cache_memory_bytes: int | None = option(None, "KV cache on each device.", "what is left", least=1)
     enable_prefix_caching: bool = option(True, "Reuse the work on prompts that begin alike.")

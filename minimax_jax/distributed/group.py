@@ -75,8 +75,8 @@ class Cluster(Hosts):
                 )
         if mesh.size != jax.device_count():
             raise InputError(
-                f"The processes have {jax.device_count()} devices, but tensor_parallel_size is {mesh.size}. It must "
-                "cover them all: change it, or hide devices with CUDA_VISIBLE_DEVICES."
+                f"The processes have {jax.device_count()} devices, but tensor_parallel_size times data_parallel_size "
+                f"is {mesh.size}. It must cover them all: change it, or hide devices with CUDA_VISIBLE_DEVICES."
             )
 
     def lead(self, execute: Execute, program: str, arrays: Sequence[np.ndarray]) -> Any:

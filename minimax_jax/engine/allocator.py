@@ -45,6 +45,10 @@ class Allocator:
         sequence.edges = [len(found) * PAGE_SIZE, (sequence.length - 1) // PAGE_SIZE * PAGE_SIZE]
         return self.grow(sequence)
 
+    def cached_pages(self, sequence: Sequence) -> int:
+        """The number that it would not have to compute."""
+        return len(self._with_state(sequence, self._find_pages(sequence)))
+
     def fork(self, parent: Sequence, sequence: Sequence) -> Fork | None:
         """Admit a sequence at the point that another with the same prompt has reached, if there is room."""
         if not (self.slots.available and self.pages.available):
@@ -117,7 +121,7 @@ class Allocator:
         if not self._shares(sequence):
             return []
         fed_from = next(iter(sequence.unscored(sequence.length)), sequence.length - 1)
-        found = map(self.pages.find, _prefixes(sequence)[: fed_from // PAGE_SIZE])
+        found = map(self.pages.find, prefixes(sequence)[: fed_from // PAGE_SIZE])
         return list(itertools.takewhile(lambda page: page is not None, found))  # type: ignore[arg-type]
 
     def _with_state(self, sequence: Sequence, pages: list[int]) -> list[int]:
@@ -132,7 +136,7 @@ class Allocator:
         full = min(sequence.computed, len(sequence.tokens)) // PAGE_SIZE
         if full == sequence.published or not self._shares(sequence):
             return
-        names = _prefixes(sequence)
+        names = prefixes(sequence)
         for index in range(sequence.published, full):
             self.pages.name(sequence.pages[index], names[index])
         sequence.published = full
@@ -148,7 +152,7 @@ class Allocator:
         sequence.snapshot = -1
 
 
-def _prefixes(sequence: Sequence) -> list[bytes]:
+def prefixes(sequence: Sequence) -> list[bytes]:
     """The digests are cryptographic, so that no prompt can be made to pass for another's."""
     names = sequence.prefixes
     for index in range(len(names), len(sequence.tokens) // PAGE_SIZE):

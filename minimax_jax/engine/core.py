@@ -10,12 +10,15 @@ from jaxtyping import Float32
 
 from minimax_jax.distributed import ALONE, Hosts
 from minimax_jax.engine.allocator import Allocator
+from minimax_jax.engine.balancer import Balancer
 from minimax_jax.engine.sampler import NO_TOKEN
 from minimax_jax.engine.scheduler import Scheduler
 from minimax_jax.engine.sequence import Chunk, Sequence
 from minimax_jax.engine.sizing import Capacity
 from minimax_jax.engine.speculation.policy import Policy
 from minimax_jax.engine.speculation.proposer import Proposer
+from minimax_jax.engine.worker.buckets import Bucket
+from minimax_jax.engine.worker.packing import locate
 from minimax_jax.engine.worker.runner import Outputs, Runner
 from minimax_jax.engine.worker.steps import REJECTED, Scores
 from minimax_jax.model.stack import MiniMax
@@ -30,7 +33,7 @@ class _Launched(NamedTuple):
 
     chunks: list[Chunk]
     outputs: Outputs
-    width: int
+    bucket: Bucket
 
 
 class Engine:
@@ -55,10 +58,10 @@ class Engine:
         self.policy = Policy(model, proposer, self.runner.buckets) if proposer else None
         # Two steps' drafts may be accepted before the host knows, and then the proposer looks further.
         lookahead = 2 * proposer.length + proposer.lookahead if proposer else 0
-        allocator = Allocator(
-            capacity.pages, capacity.max_num_seqs, capacity.snapshots, capacity.prefix_caching, lookahead
-        )
-        self.scheduler = Scheduler(allocator, capacity.max_num_batched_tokens, self.runner.buckets[-1].tokens)
+        pools = capacity.pages, capacity.max_num_seqs, capacity.snapshots, capacity.prefix_caching, lookahead
+        budgets = capacity.max_num_batched_tokens, self.runner.buckets[-1].tokens
+        self.schedulers = [Scheduler(Allocator(*pools), *budgets) for _ in range(self.runner.groups)]
+        self.balancer = Balancer(self.schedulers)
         self.launches_past_drafts = not is_host(model.mesh)
         """A CPU pays for a wide step even if the last has left no draft, so there it is better to look first."""
         self._fetch = hosts.fetch
@@ -75,7 +78,7 @@ class Engine:
         unfinished = sequences[::-1]
         try:
             for sequence in sequences:
-                self.scheduler.add(sequence)
+                self.balancer.add(sequence)
             while unfinished:
                 gained = [] if unfinished[-1].finished else self.step()
                 while unfinished and unfinished[-1].finished:
@@ -84,8 +87,8 @@ class Engine:
                 yield sum(sequence.finished for sequence in gained)
         finally:
             for sequence in reversed(unfinished):
-                self.scheduler.remove(sequence)
-            if not self.scheduler.running:
+                self.balancer.remove(sequence)
+            if not self.balancer.running:
                 self.wait()
 
     def wait(self) -> None:
@@ -97,29 +100,34 @@ class Engine:
         """One pass over the weights, for chunks of prompts and every decoding sequence. Returns those that gained."""
         try:
             before, self._unread, gained = self._unread, None, []
-            if before and before.width > 1 and not self.launches_past_drafts:
+            if before and before.bucket.width > 1 and not self.launches_past_drafts:
                 gained, before = self._read(before), None
-            forks, decode, prefill = self.scheduler.plan()
-            for fork in forks:
-                self.runner.fork(fork)
-            if chunks := decode + prefill:
-                chunks, draft_length = self.policy.plan(chunks, decode=not prefill) if self.policy else (chunks, 0)
+            plans = self.balancer.plan()
+            for group, plan in enumerate(plans):
+                for fork in plan.forks:
+                    self.runner.fork(fork, group)
+            if chunks := [chunk for plan in plans for chunk in plan.decode + plan.prefill]:
+                decode = not any(plan.prefill for plan in plans)
+                chunks, draft_length = self.policy.plan(chunks, decode=decode) if self.policy else (chunks, 0)
                 slots = [chunk.sequence.slot for chunk in chunks]
-                self.runner.forward(chunks, decode=not prefill)
-                self.scheduler.launched(chunks)
+                self.runner.forward(chunks, decode=decode)
+                self.balancer.launched(chunks)
                 if before and any(chunk.sequence.constraint for chunk in before.chunks):
                     # Only the sampler needs to know what may come next, so that is worked out while the model runs.
                     gained, before = gained + self._read(before), None
-                self._unread = _Launched(chunks, self.runner.sample(chunks, slots, draft_length), self.runner.width)
+                self._unread = _Launched(chunks, self.runner.sample(chunks, slots, draft_length), self.runner.bucket)
             gained += self._read(before) if before else []
-            if self._unread and not decode and prefill[-1].emits:
+            if self._unread and all(
+                not decode and all(each.emits for each in prefill[-1:]) for _, decode, prefill in plans
+            ):
                 # With nothing else to keep the devices busy for, a first token need not wait for the next launch.
                 gained, self._unread = gained + self._read(self._unread), None
             return gained
         except BaseException:
             # After Ctrl-C the cache may be a step ahead of the sequences. Recomputing them is always right.
             self._unread = None
-            self.scheduler.start_afresh()
+            for scheduler in self.schedulers:
+                scheduler.start_afresh()
             self.runner.recover()
             raise
 
@@ -127,17 +135,16 @@ class Engine:
         return self._fetch((outputs.tokens, outputs.scores, outputs.drafts))
 
     def _read(self, launched: _Launched) -> list[Sequence]:
-        (chunks, outputs, width), gained, offset = launched, [], 0
+        (chunks, outputs, bucket), gained, width = launched, [], launched.bucket.width
         chosen, scores, drafts = self._results(outputs)
         tokens = chosen.reshape(-1, width).tolist()
-        for row, chunk in enumerate(chunks):
+        for chunk, row, offset in locate(chunks, bucket):
             sequence, start, end, emits, *_ = chunk
             sequence.unread -= emits
             sequence.unverified -= chunk.drafts
             if positions := sequence.unscored(end):
                 first = offset + positions.start - start
                 self._score_prompt(sequence, positions, np.asarray(outputs.hidden)[first : first + len(positions)])
-            offset += max(end - start, width)
             if emits and not sequence.finished:
                 known = len(sequence.tokens)
                 self._emit_all(sequence, [token for token in tokens[row] if token != REJECTED], scores, row * width)
@@ -145,7 +152,7 @@ class Engine:
                     self.policy.observe(chunk, sequence.tokens[known:], [] if drafts is None else drafts[row].tolist())
                 gained.append(sequence)
             if sequence.finished:
-                self.scheduler.remove(sequence)
+                self.balancer.remove(sequence)
         self._look_ahead([sequence for sequence in gained if sequence.constraint and not sequence.finished])
         return gained
 
@@ -167,7 +174,7 @@ class Engine:
             for sequence, error in zip(batch, kind.look_ahead([each.constraint for each in batch]), strict=True):
                 if error:
                     sequence.failure = error
-                    self.scheduler.remove(sequence)
+                    self.balancer.remove(sequence)
 
     def _emit(self, sequence: Sequence, token: int, scores: Scores, row: int) -> None:
         if sequence.prompt_logits is not None:

@@ -1,10 +1,11 @@
-"""Which tokens run in each step: first come, first served."""
+"""Which of a group's tokens run in each step: first come, first served."""
 
 from collections import deque
 from typing import NamedTuple
 
 from minimax_jax.engine.allocator import Allocator
 from minimax_jax.engine.sequence import Chunk, Fork, Sequence
+from minimax_jax.model.cache import pages_for
 
 
 class Plan(NamedTuple):
@@ -26,8 +27,14 @@ class Scheduler:
         """Oldest first."""
         self.preemptions = 0
 
-    def add(self, sequence: Sequence) -> None:
-        self.waiting.append(sequence)
+    def can_start_more(self) -> bool:
+        """Whether the next step would have a slot, a page and some of its budget left for another sequence."""
+        held = self.allocator
+        return (
+            held.slots.available > len(self.waiting)
+            and held.pages.available > sum(pages_for(each.length) for each in self.waiting)
+            and self.prompt_tokens > sum(each.length - each.computed - 1 for each in (*self.running, *self.waiting))
+        )
 
     def remove(self, sequence: Sequence) -> None:
         """Forget a sequence, finished or not, and free what it holds."""
@@ -81,12 +88,11 @@ class Scheduler:
             plan.forks.append(fork)
             self.running.append(self.waiting.popleft())
 
-    def launched(self, chunks: list[Chunk]) -> None:
-        """The devices run steps in order, so from now on later steps can count on these chunks."""
-        for chunk in chunks:
-            self.allocator.advance(chunk)
-            chunk.sequence.unread += chunk.emits
-            chunk.sequence.unverified += chunk.drafts
+    def launched(self, chunk: Chunk) -> None:
+        """The devices run steps in order, so from now on later steps can count on this chunk."""
+        self.allocator.advance(chunk)
+        chunk.sequence.unread += chunk.emits
+        chunk.sequence.unverified += chunk.drafts
 
     def _make_room(self) -> None:
         """Find a page for every newly sampled token, preempting the youngest sequences if pages have run out.

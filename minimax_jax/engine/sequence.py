@@ -54,6 +54,8 @@ class Sequence:
     """The number of tokens that those steps will add to `tokens`."""
     unverified: int = 0
     """The drafted tokens in those steps. Both numbers leave them out until it is known which were accepted."""
+    group: int = 0
+    """That of the devices which hold it. Its pages, slot and snapshot are numbered within the group."""
     pages: list[int] = field(default_factory=list)
     slot: int = -1
     snapshot: int = -1

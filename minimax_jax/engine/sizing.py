@@ -35,7 +35,7 @@ UNSTATED_CONTEXT = 2**20
 
 @dataclass(frozen=True, kw_only=True)
 class Capacity:
-    """What the engine holds."""
+    """What each group of an engine holds."""
 
     kv_dtype: jnp.dtype
     pages: int
@@ -109,12 +109,12 @@ def describe_state(
     table_width: int = 0,
     proposer: Proposer | None = None,
 ) -> State:
-    """In each pool of lightning states, the snapshots follow the slots."""
+    """The counts are each group's. In its pool of lightning states, the snapshots follow the slots."""
 
     def table(dtype: DTypeLike, *columns: int) -> Any:
-        return jax.ShapeDtypeStruct((slots, *columns), dtype, sharding=sharding(model.mesh))
+        return jax.ShapeDtypeStruct((groups * slots, *columns), dtype, sharding=sharding(model.mesh, ("batch",)))
 
-    vocab = model.config.vocab_size
+    vocab, groups = model.config.vocab_size, ways(model.mesh, "batch")
     caches = describe_caches(model.config, model.mesh, model.dtype, kv_dtype, pages=pages, slots=slots + snapshots)
     history = History(
         table(jnp.bool_, vocab),
@@ -123,7 +123,7 @@ def describe_state(
     )
     latest = Latest(table(jnp.int32), table(jnp.int32), table(jnp.int32, proposer.length) if proposer else None)
     drafting = proposer and proposer.describe_cache(
-        pages, _kv_dtype(model, own) if (own := proposer.kv_cache_dtype) else kv_dtype
+        groups * pages, _kv_dtype(model, own) if (own := proposer.kv_cache_dtype) else kv_dtype
     )
     return State(caches[: len(model.layers)], table(jnp.int32, table_width), history, latest, drafting)
 
@@ -227,13 +227,16 @@ def log_capacity(
 def _activation_bytes(model: MiniMax, limits: Limits) -> int:
     """A generous estimate of a step's temporaries: its widest activations, its logits, and room to spare."""
     config = model.config
-    mixer = 8 * config.num_heads * config.head_dim // model.mesh.size
+    mixer = 8 * config.num_heads * config.head_dim // ways(model.mesh, "heads")
     experts = (
         4 * config.experts_per_token * (config.hidden_size + config.expert_width // ways(model.mesh, "expert_width"))
     )
     activations = limits.max_num_batched_tokens * (
-        4 * config.hidden_size + max(mixer, experts, 4 * config.dense_width // model.mesh.size)
+        4 * config.hidden_size + max(mixer, experts, 4 * config.dense_width // ways(model.mesh, "heads"))
     )
+    # The other groups' tokens pass through the experts alone.
+    others = (ways(model.mesh, "batch") - 1) * limits.max_num_batched_tokens
+    activations += others * (experts // 4 + 2 * config.hidden_size)
     return 4 * (activations + 8 * limits.max_num_seqs * config.vocab_size) + 2**29
 
 
@@ -241,7 +244,8 @@ def _with_vision_bytes(model: MiniMax, limits: Limits, step: int) -> int:
     """The tower never runs together with a step, so they share their temporaries. Its results are kept beside them."""
     if (vision := model.config.vision) is None:
         return step
-    heads = vision.hidden_size // (1 if vision.num_heads % model.mesh.size else model.mesh.size)
+    devices = ways(model.mesh, "heads")
+    heads = vision.hidden_size // (1 if vision.num_heads % devices else devices)
     tower = BUCKETS[-1] * (PATCH_VALUES + 4 * (2 * vision.hidden_size + 4 * heads)) + 2**29
     rows = KEPT_TOKENS + max(limits.max_num_batched_tokens, 2 * limits.max_num_seqs)
     return max(step, tower) + rows * model.config.hidden_size * model.dtype.itemsize
@@ -250,6 +254,6 @@ def _with_vision_bytes(model: MiniMax, limits: Limits, step: int) -> int:
 def _speculation_bytes(model: MiniMax, limits: Limits, proposer: Proposer) -> int:
     """The logits of drafts, their lightning keys and values, and two steps' hidden states for the proposer."""
     config, buckets = model.config, make_buckets(limits.max_num_seqs, 1, model.mesh, proposer.length)
-    lightning = 2 * config.mixers.count("lightning") * config.num_heads * config.head_dim // model.mesh.size
+    lightning = 2 * config.mixers.count("lightning") * config.num_heads * config.head_dim // ways(model.mesh, "heads")
     drafts = max(each.tokens - each.rows for each in buckets if each.decode) * (8 * config.vocab_size + 2 * lightning)
     return 4 * (drafts + 3 * limits.max_num_batched_tokens * len(proposer.aux_layers) * config.hidden_size)

@@ -21,6 +21,7 @@ from minimax_jax.engine.worker.steps import State, forward_step
 from minimax_jax.errors import InputError
 from minimax_jax.model.cache import pages_for
 from minimax_jax.model.fusing import fused
+from minimax_jax.model.sharding import ways
 from minimax_jax.model.stack import MiniMax
 from minimax_jax.model.vision import buckets_for, padding
 from pallas_kernels import dispatch
@@ -50,7 +51,7 @@ def choose_kernels(
     specs = jax.tree.map(lambda array: array.sharding.spec, state.drafting)
 
     def step(bucket: Bucket, model: MiniMax, proposer: Proposer | None, state: State) -> None:
-        tokens, rows = map(jnp.asarray, pack([], bucket, {}))
+        tokens, rows = map(jnp.asarray, pack([], bucket, {}, ways(model.mesh, "batch")))
         tables = state.page_table, state.latest
         inputs: Any = model, state.caches, *tables, tokens, rows
         _, _, forwarded, _ = forward_step(*inputs, decode=bucket.decode, aux_layers=aux_layers)

@@ -66,7 +66,9 @@ class PreparedModel:
 
     def describe(self) -> MiniMax:
         config, tensors, options = self.source.config, self.source.tensors, self.options
-        mesh = make_mesh(config, options.tensor_parallel_size, options.expert_parallel_size)
+        mesh = make_mesh(
+            config, options.tensor_parallel_size, options.expert_parallel_size, None, options.data_parallel_size
+        )
         model = describe_model(config, tensors, mesh, options)
         if unread := sorted(Repacking(config, tensors).tensors.keys() - named_weights(model).keys()):
             raise CheckpointError(f"The checkpoint holds {unread[0]}, which this model has no use for.")

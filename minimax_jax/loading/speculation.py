@@ -20,6 +20,7 @@ from minimax_jax.errors import InputError
 from minimax_jax.loading.dummy import RandomWeights
 from minimax_jax.loading.weights import read_variables
 from minimax_jax.model.cache import bytes_per_device
+from minimax_jax.model.sharding import ways
 from minimax_jax.model.stack import MiniMax
 from minimax_jax.model.weights import Blueprint, named_weights
 from minimax_jax.runtime import format_bytes
@@ -48,7 +49,7 @@ class Speculation:
         length = self.config.num_speculative_tokens
         if self.draft is None:
             return Ngram(model.mesh, length or Ngram.default_length, *self.config.lookup)
-        config, split = self.draft.config, self.draft.split(model.mesh.size)
+        config, split = self.draft.config, self.draft.split(ways(model.mesh, "heads"))
         if length and config.max_length and length > config.max_length:
             raise InputError(f"num_speculative_tokens is {length}, but this draft gives at most {config.max_length}.")
         blueprint = Blueprint(split.config, split.tensors, model.mesh, model.dtype, model.kernels)
@@ -60,7 +61,7 @@ class Speculation:
         if self.draft is None:
             return
         logger.info("Loading the %s draft, %s a device", self.config.method, format_bytes(bytes_per_device(proposer)))
-        split, variables = self.draft.split(model.mesh.size), named_weights(proposer)
+        split, variables = self.draft.split(ways(model.mesh, "heads")), named_weights(proposer)
         if self.draft.download:
             self.draft.download()
             return read_variables(split, variables, model.mesh)

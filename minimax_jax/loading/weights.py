@@ -17,7 +17,7 @@ from minimax_jax.errors import InputError
 from minimax_jax.loading.dummy import RandomWeights
 from minimax_jax.model.cache import bytes_per_device
 from minimax_jax.model.fusing import fuse
-from minimax_jax.model.sharding import sharding, ways
+from minimax_jax.model.sharding import parallel_sizes, sharding
 from minimax_jax.model.stack import MiniMax
 from minimax_jax.model.vocabulary import Vocabulary
 from minimax_jax.model.weights import named_weights
@@ -36,15 +36,15 @@ def load_weights(model: MiniMax, checkpoint: Source, tokenizer: Tokenizer | None
     """
     mesh, variables = model.mesh, named_weights(model)
     logger.info(
-        "%s %s a device in %s on %s: tensor_parallel_size=%d, expert_parallel_size=%d",
+        "%s %s a device in %s on %s: %s",
         "Making random weights," if isinstance(checkpoint, RandomWeights) else "Loading",
         format_bytes(bytes_per_device(model)),
         model.dtype,
         mesh.devices.flat[0].device_kind,
-        mesh.size,
-        ways(mesh, "experts"),
+        ", ".join(f"{name}={size}" for name, size in parallel_sizes(mesh).items()),
     )
-    repacked = checkpoint.repacked()
+    counts = {name: each.shape[0] for name, each in variables.items() if each.axes[:1] == ("experts",)}
+    repacked = checkpoint.repacked().with_experts(counts)
     for (group, *place), names in itertools.groupby(list(variables), key=lambda name: name.split(".")[:2]):
         read_variables(repacked, {name: variables.pop(name) for name in names}, mesh)
         if for_engine and group == "layers":

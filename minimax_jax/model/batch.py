@@ -149,7 +149,6 @@ class Batch:
         """The starts, lengths and contexts of the tokens that are wanted."""
         return self.starts + self.skipped, self.lengths - self.skipped, self.context + self.skipped
 
-    @property
-    def last(self) -> Int[Array, " rows"]:
-        """The index of each row's last token."""
-        return jnp.clip(self.starts + self.lengths - 1, 0, self.tokens.shape[0] - 1)
+    def last_of(self, hidden: Hidden) -> Float32[Array, "rows hidden"]:
+        """That of each row's last token."""
+        return hidden[jnp.clip(self.starts + self.lengths - 1, 0, len(self.tokens) - 1)]

@@ -13,7 +13,7 @@ from jax.typing import DTypeLike
 from jaxtyping import Array, Float, Float32
 
 from convert.config.model import Mixer, ModelConfig
-from minimax_jax.model.sharding import partition
+from minimax_jax.model.sharding import BY_GROUP, partition, ways
 from pallas_kernels.attention.pages import FP8_FORMATS, PAGE_SIZE, KVPages, empty_pages
 from pallas_kernels.dispatch import is_host
 
@@ -30,11 +30,11 @@ class Uncommitted(NamedTuple):
     values: Float[Array, "rows width heads dim"]
 
 
-_BY_KV_HEAD: Any = partition((None, "kv_heads"))
-# Every device needs all of the index keys.
-_PAGES = KVPages(_BY_KV_HEAD, _BY_KV_HEAD, _BY_KV_HEAD, _BY_KV_HEAD, index_keys=partition(()))  # type: ignore[arg-type]
-CACHE_SPECS = {"lightning": partition((None, "heads")), "softmax": _PAGES, "sparse": _PAGES}
-_BY_HEAD: Any = partition((None, None, "heads"))
+_BY_KV_HEAD: Any = partition(("batch", "kv_heads"))
+# Every device of a group needs all of the index keys.
+_PAGES = KVPages(_BY_KV_HEAD, _BY_KV_HEAD, _BY_KV_HEAD, _BY_KV_HEAD, index_keys=BY_GROUP)  # type: ignore[arg-type]
+CACHE_SPECS = {"lightning": partition(("batch", "heads")), "softmax": _PAGES, "sparse": _PAGES}
+_BY_HEAD: Any = partition(("batch", None, "heads"))
 UNCOMMITTED_SPECS = Uncommitted(CACHE_SPECS["lightning"], _BY_HEAD, _BY_HEAD)  # type: ignore[arg-type]
 
 
@@ -48,11 +48,11 @@ def pages_for(tokens: Count) -> Count:
 def describe_caches(
     config: ModelConfig, mesh: Mesh, dtype: DTypeLike, kv_dtype: DTypeLike, *, pages: int, slots: int
 ) -> LayerCaches:
-    """The shape, dtype and sharding of every layer's cache, for a model in `dtype`.
+    """The shape, dtype and sharding of every layer's cache, for a model in `dtype`. The counts are each group's.
 
     States are float32 whatever `kv_dtype` is. Beside FP8 pages, index keys have 16 bits.
     """
-    index_dtype = kv_dtype
+    index_dtype, pages, slots = kv_dtype, pages * ways(mesh, "batch"), slots * ways(mesh, "batch")
     if kv_dtype in FP8_FORMATS:
         index_dtype = jnp.float16 if dtype == jnp.float16 else jnp.bfloat16
 

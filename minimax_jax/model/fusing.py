@@ -1,6 +1,6 @@
 """One product for all of a mixer's input projections, which an engine has in place of the checkpoint's several.
 
-Each device joins its own slices, so the joined matrix is split over all devices whatever its parts were split over.
+Each device joins its own slices, so the joined matrix is split over a whole group whatever its parts were split over.
 """
 
 import functools
@@ -15,7 +15,7 @@ from jax import lax
 from jaxtyping import Array
 
 from minimax_jax.model.layers.linear import Linear, Projections
-from minimax_jax.model.sharding import Axes, partition, sharding
+from minimax_jax.model.sharding import Axes, partition, sharding, ways
 
 Module = TypeVar("Module", bound=nnx.Module)
 
@@ -65,7 +65,7 @@ def _join(parts: list[Linear]) -> Linear:
         arrays = [variable.get_value() for variable in variables]
         mesh = arrays[0].sharding.mesh
         if isinstance(arrays[0], jax.ShapeDtypeStruct):
-            rows = mesh.size * sum(array.sharding.shard_shape(array.shape)[0] for array in arrays)
+            rows = ways(mesh, "heads") * sum(array.sharding.shard_shape(array.shape)[0] for array in arrays)
             value = arrays[0].update(shape=(rows, arrays[0].shape[1]), sharding=sharding(mesh, _JOINED))
         else:
             value = _concatenation(mesh, tuple(variable.axes for variable in variables))(*arrays)

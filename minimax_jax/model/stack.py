@@ -9,6 +9,7 @@ import jax.numpy as jnp
 from flax import nnx
 from jaxtyping import Array, ArrayLike, Float, Float32, Int
 
+from convert.config.model import VisionConfig
 from minimax_jax.errors import InputError, check_token_ids
 from minimax_jax.model.batch import Batch, Hidden
 from minimax_jax.model.cache import CACHE_SPECS, UNCOMMITTED_SPECS, LayerCache, LayerCaches
@@ -16,7 +17,7 @@ from minimax_jax.model.layers.block import Block
 from minimax_jax.model.layers.lightning import decay_slopes
 from minimax_jax.model.layers.linear import Embedding
 from minimax_jax.model.layers.norm import RMSNorm
-from minimax_jax.model.sharding import REPLICATED, partition
+from minimax_jax.model.sharding import BY_GROUP, by_group, pad_to_groups, partition, sharding
 from minimax_jax.model.vision import Vision
 from minimax_jax.model.vocabulary import Vocabulary
 from minimax_jax.model.weights import Blueprint, per_device
@@ -69,16 +70,30 @@ class MiniMax(nnx.Module):
         return per_device(self, self.mesh, function, in_specs, out_specs)
 
 
+def whole_batch(model: MiniMax, tokens: Int[Array, "batch length"], media: Media | None = None) -> Batch:
+    """Complete sequences, shared out among the groups. Copies of the last one follow them, if they do not divide."""
+    if media is not None:
+        _check_media(model, media, tokens.shape)
+        media = pad_to_groups(model.mesh, media)
+    tokens = pad_to_groups(model.mesh, tokens)
+    return with_media(model, by_group(model.mesh, Batch.whole)(tokens), media, tokens.shape)
+
+
 def with_media(model: MiniMax, batch: Batch, media: Media | None, shape: tuple[int, ...]) -> Batch:
     """The batch of tokens that had this shape, in which the placeholders take their embeddings from `media`."""
     if media is None:
         return batch
+    vision = _check_media(model, media, shape)
+    placeholders = (batch.tokens == vision.image_token) | (batch.tokens == vision.video_token)
+    return replace(batch, media=jnp.reshape(media, (len(placeholders), -1)), placeholders=placeholders)
+
+
+def _check_media(model: MiniMax, media: Media, shape: tuple[int, ...]) -> VisionConfig:
     if (vision := model.config.vision) is None:
         raise InputError(f"media is given, but this model takes only text. {model.config.no_vision}")
     if jnp.shape(media) != (expected := (*shape, model.config.hidden_size)):
         raise InputError(f"media must be {list(expected)}, with a row for each token, not {list(jnp.shape(media))}.")
-    placeholders = (batch.tokens == vision.image_token) | (batch.tokens == vision.video_token)
-    return replace(batch, media=jnp.reshape(media, (len(placeholders), -1)), placeholders=placeholders)
+    return vision
 
 
 def forward(model: MiniMax, batch: Batch, caches: Caches) -> tuple[Hidden, Caches]:
@@ -111,7 +126,7 @@ def forward_with_aux(
     specs = cache_specs(model, caches)
     kinds = CACHE_SPECS | {"lightning": UNCOMMITTED_SPECS}
     after = tuple(kinds[mixer] for mixer in model.config.mixers[: len(specs)]) if batch.verifies else specs
-    return model._per_device(local, (REPLICATED, specs), (REPLICATED, after, REPLICATED))(batch, caches)
+    return model._per_device(local, (BY_GROUP, specs), (BY_GROUP, after, BY_GROUP))(batch, caches)
 
 
 def run_layers(
@@ -142,19 +157,22 @@ def unembed(model: MiniMax, hidden: Hidden) -> Float32[Array, "tokens vocab"]:
     def local(model: MiniMax, hidden: Hidden) -> Array:
         return (model.embed_tokens if model.lm_head is None else model.lm_head)(hidden)
 
-    return model._per_device(local, (REPLICATED,), partition((None, "vocab")))(hidden)
+    logits = model._per_device(local, (BY_GROUP,), partition(("batch", "vocab")))
+    return logits(pad_to_groups(model.mesh, hidden))[: len(hidden)]
 
 
 def whole_logits(model: MiniMax, hidden: Hidden) -> Float32[Array, "tokens vocab"]:
-    """The same, gathered once onto every device, so that sampling needs no further collective."""
-    return jax.lax.with_sharding_constraint(unembed(model, hidden), jax.NamedSharding(model.mesh, REPLICATED))
+    """The same, gathered once onto every device of their group, so that sampling needs no further collective."""
+    logits = unembed(model, pad_to_groups(model.mesh, hidden))
+    return jax.lax.with_sharding_constraint(logits, sharding(model.mesh, ("batch",)))[: len(hidden)]
 
 
 @jax.jit
 def _all_logits(
     model: MiniMax, tokens: Int[Array, "batch length"], media: Media | None
 ) -> Float32[Array, "batch length vocab"]:
-    hidden, _ = forward(model, with_media(model, Batch.whole(tokens), media, tokens.shape), None)
+    hidden, _ = forward(model, whole_batch(model, tokens, media), None)
     # Under jit a bad id cannot raise, so it spoils its row visibly.
     valid = model.vocabulary.contains(tokens).all(axis=1)
-    return jnp.where(valid[:, None, None], unembed(model, hidden).reshape(*tokens.shape, -1), jnp.nan)
+    logits = unembed(model, hidden)[: tokens.size].reshape(*tokens.shape, -1)
+    return jnp.where(valid[:, None, None], logits, jnp.nan)

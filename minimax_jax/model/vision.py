@@ -17,7 +17,8 @@ from jax.sharding import PartitionSpec
 from jaxtyping import Array, ArrayLike, Float, Float32, Int32, UInt8
 
 from convert.config.model import VisionConfig
-from minimax_jax.model.sharding import REPLICATED, dtype_of_sums, sum_over_devices
+from minimax_jax.model.collectives import dtype_of_sums, sum_over_group
+from minimax_jax.model.sharding import REPLICATED, ways
 from minimax_jax.model.weights import Blueprint, Frozen, per_device
 from pallas_kernels.attention import encoder_attention
 from pallas_kernels.dispatch import with_cpu_form
@@ -46,7 +47,7 @@ class Dense(nnx.Module):
 
     def __call__(self, x: Float[Array, "rows in"]) -> Float32[Array, "rows out"]:
         out = linear(x.astype(self.dtype), self.weight[...])
-        return (sum_over_devices(out.astype(dtype_of_sums(self.dtype))) if self.sums else out) + self.bias[...]
+        return (sum_over_group(out.astype(dtype_of_sums(self.dtype))) if self.sums else out) + self.bias[...]
 
 
 class LayerNorm(nnx.Module):
@@ -201,7 +202,8 @@ def _everywhere(function: Callable[..., Array], mesh: Any, modules: Any, *arrays
 
 def _sides(blueprint: Blueprint, size: int) -> tuple[str | None, str | None]:
     """For a pair of products with so many heads or channels between them. If those do not divide, all do the whole."""
-    return (None, None) if size % blueprint.mesh.size or blueprint.mesh.size == 1 else ("out", "in")
+    devices = ways(blueprint.mesh, "mlp_width")
+    return (None, None) if size % devices or devices == 1 else ("out", "in")
 
 
 @with_cpu_form(lambda: (512, 256))

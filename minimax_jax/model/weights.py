@@ -49,6 +49,10 @@ class Blueprint:
 
     def declare(self, name: str, axes: Axes, dtype: DTypeLike, kind: type[nnx.Variable] = nnx.Param) -> nnx.Variable:
         shape = self[name].shape
+        if axes[:1] == (
+            "experts",
+        ):  # Where they do not divide evenly, the last devices get some that are never chosen.
+            shape = (shape[0] + -shape[0] % ways(self.mesh, "experts"), *shape[1:])
         for size, axis in zip(shape, axes, strict=True):
             if axis and size % (parts := ways(self.mesh, axis)):
                 raise InputError(

@@ -17,7 +17,7 @@ from minimax_jax.engine.worker.programs import Programs
 from minimax_jax.errors import InputError
 from minimax_jax.loading.kernels import choose_kernels
 from minimax_jax.model.cache import bytes_per_device
-from minimax_jax.model.sharding import make_mesh
+from minimax_jax.model.sharding import make_mesh, parallel_sizes
 from minimax_jax.model.vision import PATCHES_A_TOKEN
 from minimax_jax.planning import hlo, toolchain
 from minimax_jax.planning.deployment import Deployment
@@ -68,11 +68,11 @@ def compile_step(deployment: Deployment, step: str) -> CompiledStep:
 @contextlib.contextmanager
 def programs_for(deployment: Deployment) -> Iterator[Programs]:
     """In a process that `toolchain.run_apart` has started. What the block lowers is for the deployment's GPUs."""
-    capacity, size = deployment.capacity, deployment.model.mesh.size
+    capacity, mesh = deployment.capacity, deployment.model.mesh
     assert capacity is not None
     dispatch.skip_checks()
-    devices = stand_ins(deployment.gpu, size, deployment.memory)
-    model = deployment.describe(make_mesh(deployment.config, size, deployment.options.expert_parallel_size, devices))
+    devices = stand_ins(deployment.gpu, mesh.size, deployment.memory)
+    model = deployment.describe(make_mesh(deployment.config, devices=devices, **parallel_sizes(mesh)))
     proposer = deployment.speculation.describe(model) if deployment.speculation else None
     choose_kernels(model, capacity, proposer=proposer)
     with jax.sharding.use_abstract_mesh(model.mesh.abstract_mesh):

@@ -42,6 +42,10 @@ class Deployment:
         """The bytes that the engine may take on each GPU."""
         return int(self.gpu.memory * self.limits.gpu_memory_utilization)
 
+    @property
+    def groups(self) -> int:
+        return self.options.data_parallel_size
+
     def __post_init__(self) -> None:
         if self.limits.kv_cache_dtype == "fp8":
             object.__setattr__(self, "limits", replace(self.limits, kv_cache_dtype=self.gpu.fp8))
@@ -49,7 +53,7 @@ class Deployment:
     @functools.cached_property
     def model(self) -> MiniMax:
         size = self.options.tensor_parallel_size or 1
-        shape = mesh_shape(self.config, size, self.options.expert_parallel_size, MOST_GPUS)
+        shape = mesh_shape(self.config, size, self.options.expert_parallel_size, MOST_GPUS, self.groups)
         return self.describe(AbstractMesh(shape, MESH_AXES))
 
     @functools.cached_property
@@ -72,14 +76,19 @@ class Deployment:
             config = quantized_config(config, self.quantize)
         return describe_model(config, tensors, mesh, self.options)
 
-    def on(self, count: int) -> "Deployment":
-        return replace(self, options=replace(self.options, tensor_parallel_size=count))
+    def on(self, size: int, groups: int | None = None) -> "Deployment":
+        sizes = replace(self.options, tensor_parallel_size=size, data_parallel_size=groups or self.groups)
+        return replace(self, options=sizes)
 
     def on_fewest(self) -> "Deployment":
-        """On the fewest GPUs that fit, or failing that on the most that divide the model."""
-        sizes = workable_sizes(self.config, self.options.expert_parallel_size, MOST_GPUS) or [MOST_GPUS]
-        if self.speculation and (draft := self.speculation.draft):
-            sizes = [size for size in sizes if draft.splits_over(size)] or sizes
+        """With the smallest groups that fit, or failing that with the largest that divide the model."""
+        sizes = self.group_sizes(self.groups) or [MOST_GPUS]
         # Hosts come with 1, 2, 4 or 8 GPUs, so another number would leave some idle.
         whole_hosts = [size for size in sizes if 8 % size == 0 or size % 8 == 0] or sizes
         return next((each for each in map(self.on, whole_hosts) if each.capacity), self.on(whole_hosts[-1]))
+
+    def group_sizes(self, groups: int) -> list[int]:
+        sizes = workable_sizes(self.config, self.options.expert_parallel_size, MOST_GPUS, groups)
+        if self.speculation and (draft := self.speculation.draft):
+            return [size for size in sizes if draft.splits_over(size)] or sizes
+        return sizes

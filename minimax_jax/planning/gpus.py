@@ -9,6 +9,8 @@ from jax.experimental import topologies
 from minimax_jax.errors import InputError, check_choice
 
 PER_HOST = 8
+NETWORK_BANDWIDTH = 50 * 10**9
+"""Between hosts, for each GPU in each direction: an adapter of 400 Gb/s."""
 
 
 @dataclass(frozen=True)
@@ -24,6 +26,8 @@ class GPU:
     """Shared memory in each multiprocessor, of which a block can have all but one."""
     nvlinks: int = 0
     """With none, XLA leaves even the smallest sum over devices to NCCL."""
+    link_gigabytes_per_second: int = 32
+    """To the others in its host, in each direction. The default is that of PCIe 4."""
     fp8: str = "fp8_e4m3fn"
 
     @property
@@ -36,15 +40,15 @@ class GPU:
 
 
 GPUS = {
-    "h100": GPU("NVIDIA H100 80GB HBM3", 79, 3350, (9, 0), 132, 228, nvlinks=18),
-    "h200": GPU("NVIDIA H200", 139, 4800, (9, 0), 132, 228, nvlinks=18),
-    "h20": GPU("NVIDIA H20", 95, 4000, (9, 0), 78, 228, nvlinks=18),
-    "a100": GPU("NVIDIA A100-SXM4-80GB", 79, 2039, (8, 0), 108, 164, nvlinks=12),
-    "a100-40gb": GPU("NVIDIA A100-SXM4-40GB", 39, 1555, (8, 0), 108, 164, nvlinks=12),
-    "b200": GPU("NVIDIA B200", 178, 7700, (10, 0), 148, 228, nvlinks=18),
+    "h100": GPU("NVIDIA H100 80GB HBM3", 79, 3350, (9, 0), 132, 228, nvlinks=18, link_gigabytes_per_second=450),
+    "h200": GPU("NVIDIA H200", 139, 4800, (9, 0), 132, 228, nvlinks=18, link_gigabytes_per_second=450),
+    "h20": GPU("NVIDIA H20", 95, 4000, (9, 0), 78, 228, nvlinks=18, link_gigabytes_per_second=450),
+    "a100": GPU("NVIDIA A100-SXM4-80GB", 79, 2039, (8, 0), 108, 164, nvlinks=12, link_gigabytes_per_second=300),
+    "a100-40gb": GPU("NVIDIA A100-SXM4-40GB", 39, 1555, (8, 0), 108, 164, nvlinks=12, link_gigabytes_per_second=300),
+    "b200": GPU("NVIDIA B200", 178, 7700, (10, 0), 148, 228, nvlinks=18, link_gigabytes_per_second=900),
     "l40s": GPU("NVIDIA L40S", 44, 864, (8, 9), 142, 100),
     "rtx4090": GPU("NVIDIA GeForce RTX 4090", 23, 1008, (8, 9), 128, 100),
-    "mi300x": GPU("AMD Instinct MI300X", 191, 5300, None, 304, 64, fp8="fp8_e4m3fnuz"),
+    "mi300x": GPU("AMD Instinct MI300X", 191, 5300, None, 304, 64, link_gigabytes_per_second=448, fp8="fp8_e4m3fnuz"),
 }
 
 
@@ -53,14 +57,17 @@ def find_gpu(name: str) -> GPU:
     return GPUS[name.lower()]
 
 
+def per_host(count: int) -> int:
+    return count if count <= PER_HOST else math.gcd(count, PER_HOST)
+
+
 def stand_ins(gpu: GPU, count: int, pool: int | None = None) -> list[jax.Device]:
     """Devices that can be compiled for but not run on, spread evenly over as few hosts as can be.
 
     XLA schedules for the size of JAX's `pool`. With no real device it assumes four fifths of the stated memory.
     """
     target = _target(gpu, gpu.memory if pool is None else pool * 5 // 4)
-    per_host = count if count <= PER_HOST else math.gcd(count, PER_HOST)
-    topology = f"1x{count // per_host}x{per_host}"
+    topology = f"1x{count // per_host(count)}x{per_host(count)}"
     return topologies.get_topology_desc(platform="cuda", target_config=target, topology=topology).devices
 
 

@@ -11,10 +11,10 @@ from convert.tensors.shapes import weight_shapes
 from minimax_jax.engine.sizing import Capacity, footprint
 from minimax_jax.errors import InputError
 from minimax_jax.model.cache import bytes_per_device
-from minimax_jax.model.sharding import ways
+from minimax_jax.model.sharding import parallel_sizes
 from minimax_jax.planning.deployment import Deployment
 from minimax_jax.planning.gpus import GPUS
-from minimax_jax.planning.traffic import decode_bytes
+from minimax_jax.planning.traffic import decode_bytes, interconnect_seconds
 from pallas_kernels.attention import PAGE_SIZE
 
 
@@ -24,6 +24,7 @@ class DecodeFloor:
     context: int
     bytes_per_device: int
     milliseconds: float
+    interconnect_milliseconds: float
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -38,6 +39,7 @@ class Alternative:
 class Plan:
     parameters: int
     gpu: str
+    data_parallel_size: int
     tensor_parallel_size: int
     expert_parallel_size: int
     dtype: str
@@ -60,6 +62,7 @@ class Plan:
     kv_bytes_per_token: int
 
     kv_tokens: int
+    """In all the groups together, as are the batches and `sequences_at_max_model_len`."""
     max_model_len: int
     max_num_seqs: int
     sequences_at_max_model_len: int
@@ -69,7 +72,7 @@ class Plan:
 
 
 def make_plan(deployment: Deployment) -> Plan:
-    model, capacity = deployment.model, deployment.capacity
+    model, capacity, groups = deployment.model, deployment.capacity, deployment.groups
     limits = capacity.granted(deployment.limits) if capacity else deployment.limits
     needs, shapes = (
         footprint(model, limits, deployment.proposer),
@@ -77,12 +80,11 @@ def make_plan(deployment: Deployment) -> Plan:
     )
     pages, longest = (capacity.pages, capacity.max_model_len) if capacity else (0, 0)
     shared_out = min(pages // limits.max_num_seqs * PAGE_SIZE, longest)
-    loads = dict.fromkeys([(1, min(PAGE_SIZE, longest)), (1, longest), (limits.max_num_seqs, shared_out)])
+    loads = dict.fromkeys([(1, min(PAGE_SIZE, longest)), (1, longest), (groups * limits.max_num_seqs, shared_out)])
     return Plan(
         parameters=sum(map(math.prod, shapes.values())),
         gpu=deployment.gpu_name,
-        tensor_parallel_size=model.mesh.size,
-        expert_parallel_size=ways(model.mesh, "experts"),
+        **parallel_sizes(model.mesh),
         dtype=model.dtype.name,
         kv_cache_dtype=needs.kv_dtype.name,
         fits=capacity is not None,
@@ -97,10 +99,10 @@ def make_plan(deployment: Deployment) -> Plan:
         kv_bytes_per_device=pages * needs.page,
         total_bytes_per_device=needs.fixed + pages * needs.page,
         kv_bytes_per_token=needs.page // PAGE_SIZE,
-        kv_tokens=pages * PAGE_SIZE,
+        kv_tokens=groups * pages * PAGE_SIZE,
         max_model_len=longest,
         max_num_seqs=limits.max_num_seqs,
-        sequences_at_max_model_len=pages and min(pages // math.ceil(longest / PAGE_SIZE), limits.max_num_seqs),
+        sequences_at_max_model_len=pages and groups * min(pages // math.ceil(longest / PAGE_SIZE), limits.max_num_seqs),
         context_at_max_num_seqs=shared_out,
         decode_floors=[_floor(deployment, capacity, *load) for load in loads if capacity and load[1]],
         alternatives=[] if capacity else list(_alternatives(deployment)),
@@ -110,7 +112,10 @@ def make_plan(deployment: Deployment) -> Plan:
 def _floor(deployment: Deployment, capacity: Capacity, batch: int, context: int) -> DecodeFloor:
     moved = decode_bytes(deployment.model, capacity, batch, context)
     milliseconds = round(1000 * moved / deployment.gpu.bandwidth, 3)
-    return DecodeFloor(batch=batch, context=context, bytes_per_device=moved, milliseconds=milliseconds)
+    links = round(1000 * interconnect_seconds(deployment.model, deployment.gpu, batch), 3)
+    return DecodeFloor(
+        batch=batch, context=context, bytes_per_device=moved, milliseconds=milliseconds, interconnect_milliseconds=links
+    )
 
 
 def _alternatives(asked: Deployment) -> Iterator[Alternative]:

@@ -71,7 +71,7 @@ class Dispatcher:
     def __init__(self, engine: Engine, metrics: Metrics, max_queued: int) -> None:
         self.failure: str | None = None
         self._engine, self._metrics = engine, metrics
-        self._room = self._free = engine.capacity.max_num_seqs + max_queued
+        self._room = self._free = engine.capacity.max_num_seqs * len(engine.schedulers) + max_queued
         self._orders: queue.SimpleQueue[Callable[[], None]] = queue.SimpleQueue()
         self._places: dict[Sequence, _Place] = {}
 
@@ -123,12 +123,12 @@ class Dispatcher:
             return _deliver([(job, ApiError(503, self.failure))])
         for choice, sequence in enumerate(job.sequences):
             self._places[sequence] = _Place(job, choice)
-            self._engine.scheduler.add(sequence)
+            self._engine.balancer.add(sequence)
 
     def _remove(self, job: Job) -> None:
         for sequence in job.sequences:
             if self._places.pop(sequence, None):
-                self._engine.scheduler.remove(sequence)
+                self._engine.balancer.remove(sequence)
                 self._metrics.count_end(sequence)
 
     def _report(self, gained: list[Sequence]) -> None:

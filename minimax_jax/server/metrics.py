@@ -2,6 +2,7 @@
 
 import collections
 import copy
+import functools
 import logging
 import time
 from collections.abc import Callable, Iterator
@@ -12,12 +13,28 @@ from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, Proc
 from prometheus_client.core import CounterMetricFamily
 from prometheus_client.registry import Collector
 
+from minimax_jax.engine.balancer import Balancer
 from minimax_jax.engine.scheduler import Scheduler
 from minimax_jax.engine.sequence import Sequence
 from minimax_jax.outputs import SpecDecodingStats
 
 _SECONDS = tuple(round(0.01 * 2**power, 2) for power in range(18))
 LOG_SECONDS = 10
+_GAUGES: list[tuple[str, str, Callable[[Scheduler], int]]] = [
+    ("sequences_running", "Sequences that have a slot.", lambda each: len(each.running)),
+    ("preemptions", "Times that a sequence has had to give up its pages.", lambda each: each.preemptions),
+    ("pages", "KV pages in all.", lambda each: len(each.allocator.pages.places)),
+    ("pages_used", "KV pages that sequences hold.", lambda each: each.allocator.pages.used),
+    ("pages_cached", "KV pages that only the prefix cache holds.", lambda each: len(each.allocator.pages.idle)),
+    ("slots_used", "Slots that sequences hold.", lambda each: each.allocator.slots.used),
+    ("snapshots_used", "Snapshots that sequences hold.", lambda each: each.allocator.snapshots.used),
+    (
+        "snapshots_cached",
+        "Snapshots that only the prefix cache holds.",
+        lambda each: len(each.allocator.snapshots.idle),
+    ),
+]
+"""Each is summed over the groups."""
 
 logger = logging.getLogger(__name__)
 
@@ -36,25 +53,15 @@ class Metrics:
         self._first = self._make(Histogram, "first_token_seconds", "Time to the first token.", buckets=_SECONDS)
         self._whole = self._make(Histogram, "sequence_seconds", "Time to the last token.", buckets=_SECONDS)
 
-    def watch(self, scheduler: Scheduler, drafts: SpecDecodingStats | None) -> None:
+    def watch(self, balancer: Balancer, drafts: SpecDecodingStats | None) -> None:
         """Start reporting on a warm engine."""
         self._drafts, self._logged_drafts = drafts, copy.deepcopy(drafts)
         if drafts:
             self.registry.register(_Acceptance(drafts))
-        self._scheduler, held = scheduler, scheduler.allocator
-        gauges: list[tuple[str, str, Callable[[], float]]] = [
-            ("sequences_running", "Sequences that have a slot.", lambda: len(scheduler.running)),
-            ("sequences_waiting", "Sequences in the queue.", lambda: len(scheduler.waiting)),
-            ("preemptions", "Times that a sequence has had to give up its pages.", lambda: scheduler.preemptions),
-            ("pages", "KV pages in all.", lambda: len(held.pages.places)),
-            ("pages_used", "KV pages that sequences hold.", lambda: held.pages.used),
-            ("pages_cached", "KV pages that only the prefix cache holds.", lambda: len(held.pages.idle)),
-            ("slots_used", "Slots that sequences hold.", lambda: held.slots.used),
-            ("snapshots_used", "Snapshots that sequences hold.", lambda: held.snapshots.used),
-            ("snapshots_cached", "Snapshots that only the prefix cache holds.", lambda: len(held.snapshots.idle)),
-        ]
-        for name, meaning, read in gauges:
-            self._make(Gauge, name, meaning).set_function(read)
+        self._balancer = balancer
+        self._make(Gauge, "sequences_waiting", "Sequences in the queue.").set_function(lambda: balancer.waiting)
+        for name, meaning, read in _GAUGES:
+            self._make(Gauge, name, meaning).set_function(functools.partial(self._total, read))
         jax.monitoring.register_event_duration_secs_listener(self._count_compilation)
 
     def count_tokens(self, sequence: Sequence, before: int, now: int) -> None:
@@ -76,21 +83,25 @@ class Metrics:
         """An idle server says nothing. A prompt counts once it has given its first token."""
         if (seconds := time.monotonic() - self._since) < LOG_SECONDS:
             return
-        recent, scheduler, pages = self._recent, self._scheduler, self._scheduler.allocator.pages
-        if self._logs and (recent or scheduler.running):
+        recent, balancer = self._recent, self._balancer
+        pools = [each.allocator.pages for each in balancer.schedulers]
+        if self._logs and (recent or balancer.running):
             logger.info(
                 "%.0f prompt and %.0f generated tokens a second; %d running, %d waiting; KV cache %.0f%% used; "
                 "%.0f%% of prompt tokens were cached%s",
                 (recent["prompt"] - recent["cached"]) / seconds,
                 recent["generated"] / seconds,
-                len(scheduler.running),
-                len(scheduler.waiting),
-                100 * pages.used / len(pages.places),
+                balancer.running,
+                balancer.waiting,
+                100 * sum(pages.used / len(pages.places) for pages in pools) / len(pools),
                 100 * recent["cached"] / max(recent["prompt"], 1),
                 f"; {self._drafts.since(self._logged_drafts)}" if self._drafts and self._logged_drafts else "",
             )
         self._since, self._logged_drafts = self._since + seconds, copy.deepcopy(self._drafts)
         recent.clear()
+
+    def _total(self, read: Callable[[Scheduler], int]) -> int:
+        return sum(map(read, self._balancer.schedulers))
 
     def _count_compilation(self, event: str, duration_secs: float, **details: Any) -> None:
         if event.endswith("jaxpr_to_mlir_module_duration"):

@@ -117,6 +117,6 @@ def _prepare(llm: LLM, service: Service) -> Backend:
     llm._requests.processor.room = SharedRoom()
     llm.warm_up()
     gc.freeze()  # A collection stops every thread, and would otherwise walk all that compiling has left.
-    service.metrics.watch(engine.scheduler, engine.policy.stats if engine.policy else None)
+    service.metrics.watch(engine.balancer, engine.policy.stats if engine.policy else None)
     dispatcher = Dispatcher(engine, service.metrics, service.options.max_queued)
     return Backend(service.name, service.options, llm.max_model_len, llm._requests, token_bytes, dispatcher)

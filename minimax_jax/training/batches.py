@@ -51,8 +51,8 @@ class Packer(NamedTuple):
             return np.pad(values, (0, size - len(values)))
 
         def one(group: list[Example]) -> tuple[np.ndarray, ...]:
-            columns = [each.tokens for each in group], [each.learned for each in group]
-            tokens, learned = (padded(np.concatenate(column), self.tokens) for column in columns)
+            tokens = padded(np.concatenate([np.zeros(0, np.int32), *(each.tokens for each in group)]), self.tokens)
+            learned = padded(np.concatenate([np.zeros(0, bool), *(each.learned for each in group)]), self.tokens)
             return tokens, learned, padded(np.array([len(each.tokens) for each in group], np.int32), self.rows)
 
         return Packed(*map(np.stack, zip(*map(one, groups), strict=True)))

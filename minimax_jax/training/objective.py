@@ -11,8 +11,8 @@ from jaxtyping import Array, ArrayLike, Bool, Float32, Int
 from minimax_jax.errors import InputError, check_token_ids
 from minimax_jax.model.batch import Batch, Hidden
 from minimax_jax.model.layers.block import Block
-from minimax_jax.model.sharding import REPLICATED
-from minimax_jax.model.stack import Media, MiniMax, run_layers, unembed, with_media
+from minimax_jax.model.sharding import BY_GROUP, ways
+from minimax_jax.model.stack import Media, MiniMax, run_layers, unembed, whole_batch
 
 CHUNK = 128
 
@@ -26,7 +26,7 @@ class Losses(NamedTuple):
     """The cross-entropy, summed over the tokens that count."""
     tokens: Scalar
     imbalance: Scalar
-    """The load-balancing loss: the mean of `MoE.imbalance` over the layers that route."""
+    """The load-balancing loss: the mean of `MoE.imbalance` over the layers that route, and over the groups."""
 
 
 def loss(
@@ -44,19 +44,22 @@ def loss(
     mask = jnp.ones(tokens.shape, bool) if mask is None else jnp.asarray(mask)
     if mask.shape != tokens.shape or mask.dtype != bool:
         raise InputError(f"mask must be bool{list(tokens.shape)}, as tokens is, not {mask.dtype}{list(mask.shape)}.")
-    found = losses(model, with_media(model, Batch.whole(tokens), media, tokens.shape), mask.ravel())
+    batch = whole_batch(model, tokens, media)
+    found = losses(model, batch, jnp.pad(mask.ravel(), (0, len(batch.tokens) - mask.size)))
     # Under jit a bad id cannot raise, so it spoils the result visibly.
     return jnp.where(model.vocabulary.contains(tokens).all(), found.total / jnp.maximum(found.tokens, 1), jnp.nan)
 
 
 @jax.jit
 def losses(model: MiniMax, batch: Batch, learned: Bool[Array, " tokens"]) -> Losses:
-    hidden, imbalance = model._per_device(_run_layers, (REPLICATED,), REPLICATED)(batch)
+    hidden, imbalance = model._per_device(_run_layers, (BY_GROUP,), BY_GROUP)(batch)
     targets, counted = jnp.roll(batch.tokens, -1), jnp.roll(learned & (batch.positions > 0), -1)
-    return Losses(_cross_entropy(model, hidden, targets, counted), counted.sum(dtype=jnp.float32), imbalance)
+    counts = counted.reshape(len(imbalance), -1).sum(1, dtype=jnp.float32)
+    imbalance = (imbalance * counts).sum() / jnp.maximum(counts.sum(), 1)
+    return Losses(_cross_entropy(model, hidden, targets, counted), counts.sum(), imbalance)
 
 
-def _run_layers(model: MiniMax, batch: Batch) -> tuple[Hidden, Scalar]:
+def _run_layers(model: MiniMax, batch: Batch) -> tuple[Hidden, Float32[Array, " 1"]]:
     imbalances = []
 
     def run_block(block: Block, x: Hidden, batch: Batch, _: None, *mixer_args: Array) -> tuple[Hidden, None]:
@@ -65,14 +68,14 @@ def _run_layers(model: MiniMax, batch: Batch) -> tuple[Hidden, Scalar]:
         return x, None
 
     hidden, _ = run_layers(model, batch, None, run_block)
-    return hidden, sum(imbalances, jnp.float32(0)) / max(len(imbalances), 1)
+    return hidden, sum(imbalances, jnp.zeros(1, jnp.float32)) / max(len(imbalances), 1)
 
 
 def _cross_entropy(
     model: MiniMax, hidden: Hidden, targets: Int[Array, " tokens"], counted: Bool[Array, " tokens"]
 ) -> Scalar:
     """The tokens that count are moved to the front, so the chunks after them cost nothing."""
-    size, order = min(CHUNK, len(hidden)), jnp.argsort(~counted, stable=True)
+    size, order = min(CHUNK * ways(model.mesh, "batch"), len(hidden)), jnp.argsort(~counted, stable=True)
 
     def in_chunks(x: Array) -> Array:
         return jnp.pad(x[order], [(0, -len(x) % size)] + [(0, 0)] * (x.ndim - 1)).reshape(-1, size, *x.shape[1:])

@@ -97,7 +97,8 @@ def finetune(
     digest = hashlib.sha256(b"|".join(examples))
     identity = identify(cast(Checkpoint, prepared.source))
     weights = hashlib.sha256(repr(sorted(identity.items())).encode())
-    run = {"model": weights.hexdigest(), "data": digest.hexdigest(), "dtype": described.dtype.name}
+    run: dict[str, Any] = {"model": weights.hexdigest(), "data": digest.hexdigest(), "dtype": described.dtype.name}
+    run |= {"data_parallel_size": loading.data_parallel_size}
     # The data's digest covers the first of these, and the second does not change the result.
     run |= {name: value for name, value in vars(recipe).items() if name not in ("eval_data", "save_every")}
     with workspace(output, run) as work:
@@ -106,6 +107,12 @@ def finetune(
         result = FinetuneResult(path=output, losses=[], held_out_losses={})
         trained = _train(prepared, count, recipe, training, measuring, work, result, progress or (lambda step: None))
         dtypes = {name: variable.dtype for name, variable in named_weights(described).items()}
+        # Without any experts that only evened out the devices' shares.
+        stored = prepared.source.tensors
+        trained = {
+            name: each if each.shape == stored[name].shape else each[: stored[name].shape[0]]
+            for name, each in trained.items()
+        }
         save_tuned(cast(Checkpoint, prepared.source), identity, trained, dtypes, output)
     return result
 
@@ -140,15 +147,18 @@ def _train(
 
     save_every = recipe.save_every or math.ceil(recipe.steps / 5)
     packer, done = Packer.fitting(training, measuring, recipe.batch_tokens), work.step
+    groups = prepared.options.data_parallel_size
+    batches_a_step = recipe.accumulation * groups
     logger.info(
         "Training %s weights on %s tokens. Examples: %d, and %d held out. Steps: %d, of %d x %d tokens",
         *(f"{count:,}" for count in (trained, sum(len(example.tokens) for example in training))),
-        *(len(training), len(measuring), recipe.steps, recipe.accumulation, packer.tokens),
+        *(len(training), len(measuring), recipe.steps, batches_a_step, packer.tokens),
     )
     trainer = Trainer(prepared.load(), recipe)
 
     def held_out_loss() -> float:
-        return trainer.measure(trainer.pack(packer, [group]) for group in packer.group(measuring))
+        held = list(packer.group(measuring))
+        return trainer.measure(trainer.pack(packer, held[at : at + groups]) for at in range(0, len(held), groups))
 
     if done:
         logger.info("Resuming after step %d, from %s", done, work.folder)
@@ -159,9 +169,9 @@ def _train(
         result.held_out_losses[0] = held_out_loss()
         logger.info("The held-out loss is %.4f before training", result.held_out_losses[0])
 
-    groups = itertools.islice(packer.group(shuffled(training, recipe.seed)), done * recipe.accumulation, None)
+    upcoming = itertools.islice(packer.group(shuffled(training, recipe.seed)), done * batches_a_step, None)
     for step in range(done + 1, recipe.steps + 1):
-        began, batches = time.perf_counter(), trainer.pack(packer, list(itertools.islice(groups, recipe.accumulation)))
+        began, batches = time.perf_counter(), trainer.pack(packer, list(itertools.islice(upcoming, batches_a_step)))
         loss, norm = trainer.step(batches)
         speed = int(batches.lengths.sum()) / (time.perf_counter() - began)
         if not math.isfinite(loss + norm):

@@ -12,7 +12,7 @@ from jaxtyping import Array
 
 from minimax_jax.config.training import TrainingOptions
 from minimax_jax.model.batch import Batch
-from minimax_jax.model.sharding import sharding
+from minimax_jax.model.sharding import by_group, sharding, ways
 from minimax_jax.model.stack import MiniMax, with_media
 from minimax_jax.model.weights import named_weights
 from minimax_jax.multimodal.embedding import fill
@@ -49,6 +49,7 @@ class Trainer:
 
     def __init__(self, model: MiniMax, recipe: TrainingOptions) -> None:
         self._vision, self._hidden_size, model.vision = model.vision, model.config.hidden_size, None
+        self.groups = ways(model.mesh, "batch")
         leaves, self._structure = jax.tree.flatten(model)
         self._names, self._recipe, self._optimizer = list(named_weights(model)), recipe, make_optimizer(recipe)
         self._frozen = dict(zip(self._names, leaves, strict=True))
@@ -70,7 +71,12 @@ class Trainer:
         self._measure = jax.jit(self._losses, compiler_options=options)
 
     def pack(self, packer: Packer, groups: list[list[Example]]) -> Packed:
-        """With the embeddings of any images. The tower is frozen, so it runs apart from the step."""
+        """As many as the mesh has groups of devices go side by side, and empty ones fill the last of those."""
+        packed = self._with_media(packer, [*groups, *[[]] * (-len(groups) % self.groups)])
+        return jax.tree.map(lambda array: array.reshape(len(array) // self.groups, -1, *array.shape[2:]), packed)
+
+    def _with_media(self, packer: Packer, groups: list[list[Example]]) -> Packed:
+        """The tower is frozen, so it runs apart from the step."""
         if self._vision is None:
             return packer.pack(groups)
         media = np.zeros((len(groups), packer.tokens, self._hidden_size), self._vision.dtype)
@@ -118,4 +124,6 @@ class Trainer:
         arrays = frozen | weights
         model = jax.tree.unflatten(self._structure, [arrays[name] for name in self._names])
         tokens, learned, lengths, media = jax.tree.map(jnp.asarray, packed)
-        return losses(model, with_media(model, Batch.packed(tokens, lengths), media, tokens.shape), learned)
+        return losses(
+            model, with_media(model, by_group(model.mesh, Batch.packed)(tokens, lengths), media, tokens.shape), learned
+        )

@@ -17,8 +17,9 @@ from jaxtyping import Array, Float, Int
 
 from minimax_jax.model.batch import Batch, Hidden
 from minimax_jax.model.cache import LayerCache
+from minimax_jax.model.collectives import shard_index
 from minimax_jax.model.layers.block import Block
-from minimax_jax.model.sharding import Axes, shard_index, sharding, ways
+from minimax_jax.model.sharding import Axes, sharding, ways
 from minimax_jax.model.stack import MiniMax
 from minimax_jax.model.weights import Frozen
 

@@ -48,7 +48,8 @@ class Report:
         parts += [f"{about['kv_cache_dtype']} cache"] * (about["kv_cache_dtype"] not in (None, about["dtype"]))
         parts += ["FP8 activations"] * about["fp8_activations"] + ["random weights"] * (about["load_format"] == "dummy")
         parts += [f"the first {about['layers']} of {about['depth']} layers"] * (about["layers"] < about["depth"])
-        return f"{about['model']}: {', '.join(parts)}, on {about['tensor_parallel_size']} x {about['device']}"
+        devices = about["data_parallel_size"] * about["tensor_parallel_size"]
+        return f"{about['model']}: {', '.join(parts)}, on {devices} x {about['device']}"
 
     def to_json(self) -> str:
         contents = {

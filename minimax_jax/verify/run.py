@@ -92,6 +92,7 @@ def run_checks(
         "kernels": options.kernels,
         "fp8_activations": options.fp8_activations,
         "load_format": options.load_format,
+        "data_parallel_size": options.data_parallel_size,
         "tensor_parallel_size": options.tensor_parallel_size,
         "expert_parallel_size": options.expert_parallel_size,
         "device": jax.devices()[0].device_kind,
@@ -141,11 +142,14 @@ class _Job:
             if any((runs[phase].logits != xla[phase].logits).any() for phase in PHASES):
                 pallas = check("pallas", "XLA", runs, xla)
 
-        if asked.options.tensor_parallel_size == 1:
+        if asked.options.tensor_parallel_size == asked.options.data_parallel_size == 1:
             return [pallas, Check.skipped("sharding", "the model is on one device")]
         try:
             alone = self._run(
-                "on one device", with_options(asked, kernels="xla", tensor_parallel_size=1, expert_parallel_size=1)
+                "on one device",
+                with_options(
+                    asked, kernels="xla", data_parallel_size=1, tensor_parallel_size=1, expert_parallel_size=1
+                ),
             )
         except DoesNotFit:
             return [pallas, Check.skipped("sharding", "one device cannot hold the model; take fewer with --layers")]

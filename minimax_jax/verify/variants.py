@@ -11,7 +11,7 @@ from minimax_jax.errors import InputError
 from minimax_jax.loading.prepare import PreparedModel
 from minimax_jax.loading.weights import Source
 from minimax_jax.model.cache import bytes_per_device
-from minimax_jax.model.sharding import make_mesh, sharding, ways
+from minimax_jax.model.sharding import make_mesh, parallel_sizes, sharding
 from minimax_jax.model.stack import MiniMax
 from minimax_jax.runtime import format_bytes, host_memory
 from pallas_kernels.dispatch import is_host
@@ -26,7 +26,7 @@ def as_asked(prepared: PreparedModel, limits: Limits, tokens: int) -> PreparedMo
     if (longest := limits.max_model_len or tokens) < tokens:
         raise InputError(f"The text has {tokens} tokens, but max_model_len is {longest}. Lower --tokens.")
     model = prepared.describe()
-    sizes = {"tensor_parallel_size": model.mesh.size, "expert_parallel_size": ways(model.mesh, "experts")}
+    sizes = parallel_sizes(model.mesh)
     asked = replace(with_options(prepared, dtype=model.dtype, **sizes), limits=replace(limits, max_model_len=longest))
     _fit(asked)
     return asked

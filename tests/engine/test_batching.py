@@ -48,7 +48,7 @@ def test_preempted_requests_resume_exactly(llm, checkpoint):
     options = {"max_tokens": 60, "ignore_eos": True, "prompt_logprobs": 0}
     params = [SamplingParams(seed=seed, presence_penalty=seed % 2, **options) for seed in range(5)]
     results, expected = cramped.generate(prompts, params), solo(llm, prompts, params)
-    assert cramped._engine.scheduler.preemptions >= 2
+    assert cramped._engine.schedulers[0].preemptions >= 2
     assert token_ids(results) == token_ids(expected)
     assert [len(result.prompt_logprobs) for result in results] == [100, 120, 125, 60, 250]
 

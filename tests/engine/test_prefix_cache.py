@@ -88,7 +88,7 @@ def test_many_requests_share_a_cache_that_is_too_small(llm, checkpoint):
     results = cramped.generate(prompts, params)
     assert sum(result.num_cached_tokens > 0 for result in results) >= 5
     assert token_ids(results) == token_ids(solo(llm, prompts, params))
-    assert_nothing_is_held(cramped._engine.scheduler.allocator)
+    assert_nothing_is_held(cramped._engine.schedulers[0].allocator)
 
 
 def test_it_can_be_turned_off(checkpoint):

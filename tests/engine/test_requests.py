@@ -114,7 +114,7 @@ def test_rows_with_no_token_and_untrained_added_tokens_are_never_sampled(tmp_pat
 
 
 def test_a_stream_is_lazy_and_closing_it_frees_its_request(llm):
-    stream, scheduler = llm.stream(PROMPT, greedy(100)), llm._engine.scheduler
+    stream, scheduler = llm.stream(PROMPT, greedy(100)), llm._engine.schedulers[0]
     next(stream)
     assert len(scheduler.running[0].generated) < 10
     stream.close()

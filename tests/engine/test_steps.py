@@ -53,7 +53,7 @@ def test_more_completions_than_slots_with_an_fp8_cache(checkpoint):
     for output in llm.generate(prompt, greedy(4, n=6, logprobs=0))[0].outputs:
         assert output.token_ids == alone.token_ids
         assert output.cumulative_logprob == pytest.approx(alone.cumulative_logprob, abs=0.02)
-    assert_nothing_is_held(llm._engine.scheduler.allocator)
+    assert_nothing_is_held(llm._engine.schedulers[0].allocator)
 
 
 def test_a_decode_step_sends_no_page_table(monkeypatch):

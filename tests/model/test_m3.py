@@ -45,7 +45,7 @@ def test_long_requests_survive_preemption_forks_and_stale_pages(checkpoint, kv_c
     """Index keys and scales must go wherever their KV pages go."""
     options = {"kv_cache_dtype": kv_cache_dtype, "tensor_parallel_size": 2, "max_num_batched_tokens": 32}
     llm = small_llm(checkpoint("m3"), **options)
-    runner, allocator, prompts = llm._engine.runner, llm._engine.scheduler.allocator, random_prompts([110, 250])
+    runner, allocator, prompts = llm._engine.runner, llm._engine.schedulers[0].allocator, random_prompts([110, 250])
     expected = [token_ids(llm.generate(prompt, greedy(30)))[0] for prompt in prompts]
 
     def spoil(x):
@@ -57,7 +57,7 @@ def test_long_requests_survive_preemption_forks_and_stale_pages(checkpoint, kv_c
     llm.warm_up()
     with compilations() as compiled:
         results = llm.generate(prompts, greedy(30, n=2))
-    assert llm._engine.scheduler.preemptions
+    assert llm._engine.schedulers[0].preemptions
     assert [[output.token_ids for output in result.outputs] for result in results] == [[each] * 2 for each in expected]
     assert not compiled
 

@@ -49,6 +49,15 @@ def test_chunks_that_cut_images_give_the_equations_logits(llm, expected, chunk_s
     assert encoder.encoded == before + 2
 
 
+@pytest.mark.slow
+def test_each_group_sees_its_own_images(llm, seeing):
+    prompts, params = [showing(LARGE), showing(SMALL, SMALL), showing(), showing(SMALL, LARGE)], greedy(3, logprobs=0)
+    grouped = small_llm(seeing, data_parallel_size=2, tensor_parallel_size=2)
+    found, expected = ([x.outputs[0] for x in each.generate(prompts, params)] for each in (grouped, llm))
+    assert [each.token_ids for each in found] == [each.token_ids for each in expected]
+    assert [x.cumulative_logprob for x in found] == pytest.approx([x.cumulative_logprob for x in expected], abs=1e-4)
+
+
 def test_a_video_attends_within_its_segments(llm, seeing):
     frames = [picture(seed=seed) for seed in range(5)]
     media = {"video": movie(frames, rate=1), "image": SMALL}
@@ -106,7 +115,7 @@ def test_batched_and_preempted_requests_give_their_own_replies(llm, seeing, spec
     page = llm._engine.runner.state.caches[0].keys[0].nbytes
     tight = small_llm(seeing, max_model_len=256, kv_cache_memory_bytes=14 * page, speculative_config=speculative_config)
     assert token_ids(tight.generate(prompts, params)) == token_ids(solo(llm, prompts, params))
-    assert tight._engine.scheduler.preemptions
+    assert tight._engine.schedulers[0].preemptions
 
 
 def test_once_warm_a_new_size_compiles_nothing(llm):

@@ -8,8 +8,8 @@ from jax import lax
 from benchmarks.precision import faults
 from minimax_jax.engine.worker import steps
 from minimax_jax.model import stack
+from minimax_jax.model.collectives import group_size, shard_index
 from minimax_jax.model.layers import lightning, moe, softmax
-from minimax_jax.model.sharding import device_count, shard_index
 from minimax_jax.verify.checks import round_trip
 from tests import tiny
 from tests.verify.helpers import findings, row, verify
@@ -101,7 +101,7 @@ def test_a_decoding_step_that_misses_its_own_token(m2):
 
 @pytest.mark.slow
 def test_a_norm_taken_on_each_device_alone(m2):
-    with faults.planted(softmax, {"sum_over_devices": lambda _, x: device_count() * x}):
+    with faults.planted(softmax, {"sum_over_group": lambda _, x: group_size() * x}):
         report = verify(m2, tensor_parallel_size=2)
     assert "sharding" in report.failures, findings(report)
     assert row(report, "sharding").figures["first"] == 0

@@ -38,12 +38,15 @@ class StepCost:
         head = 0 if not own or "lm_head.weight" in own else bytes_per_device(shared_with(model).lm_head)
         self._draft = sum(own.values()) + head, 1 + len(getattr(proposer, "layers", ()))
 
-    def __call__(self, bucket: Bucket, rows: int) -> float:
-        """Of a step that drafts as many tokens as it verifies. A CPU pays for the rows that are padding too."""
+    def __call__(self, bucket: Bucket, rows: int, all_rows: int) -> float:
+        """Of a step that drafts as many tokens as it verifies, with `rows` in its fullest group.
+
+        A CPU pays for the rows that are padding too.
+        """
         (layer, arithmetic), (weights, layers) = self._device, self._draft
         paid, passes = bucket.rows if self._on_cpu else rows, self._proposer.passes(bucket.width - 1)
         target = (
-            self._layers * layer + self._read(rows * bucket.width) + self._read(1) * arithmetic(paid * bucket.width)
+            self._layers * layer + self._read(all_rows * bucket.width) + self._read(1) * arithmetic(paid * bucket.width)
         )
         drafted = paid * (bucket.width - 1) // max(passes, 1)
         return target + passes * (layers * layer + weights * (1 + arithmetic(drafted)))

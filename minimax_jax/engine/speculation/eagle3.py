@@ -62,7 +62,7 @@ class Eagle3(Proposer):
 
     def describe_cache(self, pages: int, kv_dtype: DTypeLike) -> Cache:
         last: Any = jax.ShapeDtypeStruct(
-            (pages, self.config.model.hidden_size), jnp.float32, sharding=sharding(self.mesh)
+            (pages, self.config.model.hidden_size), jnp.float32, sharding=sharding(self.mesh, ("batch",))
         )
         return Cache(self.layers[0].describe_cache(pages, kv_dtype), last)
 

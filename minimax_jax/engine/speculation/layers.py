@@ -11,11 +11,12 @@ from jaxtyping import Array, Float32, Int
 
 from minimax_jax.engine.speculation.proposer import Anchors, AuxHidden
 from minimax_jax.model.batch import Batch, Hidden
+from minimax_jax.model.collectives import dtype_of_sums, group_size, shard_index, sum_over_group
 from minimax_jax.model.layers.linear import Linear
 from minimax_jax.model.layers.mlp import MLP
 from minimax_jax.model.layers.norm import RMSNorm
 from minimax_jax.model.layers.softmax import SoftmaxAttention
-from minimax_jax.model.sharding import device_count, dtype_of_sums, shard_index, sharding, sum_over_devices
+from minimax_jax.model.sharding import sharding
 from minimax_jax.model.weights import Blueprint
 from pallas_kernels.attention import KVPages, empty_pages, paged_verify, write_pages
 from pallas_kernels.attention.packing import Bounds
@@ -62,12 +63,12 @@ class DraftLayer(nnx.Module):
         """`x` is the residual, and `h` the attention's input."""
         mixed, cache = self.self_attn.attend(h, anchors, positions, bounds, cache)
         narrow = dtype_of_sums(self.dtype)
-        x += sum_over_devices(mixed.astype(narrow))
-        return x + sum_over_devices(self.mlp(self.post_attention_layernorm(x)).astype(narrow)), cache
+        x += sum_over_group(mixed.astype(narrow))
+        return x + sum_over_group(self.mlp(self.post_attention_layernorm(x)).astype(narrow)), cache
 
     def describe_cache(self, pages: int, kv_dtype: DTypeLike) -> Any:
         cache = jax.eval_shape(lambda: empty_pages(pages, self.config.num_kv_heads, self.config.head_dim, kv_dtype))
-        return jax.tree.map(lambda array: array.update(sharding=sharding(self.mesh, (None, "heads"))), cache)
+        return jax.tree.map(lambda array: array.update(sharding=sharding(self.mesh, ("batch", "heads"))), cache)
 
 
 class AuxProjection(Linear):
@@ -77,14 +78,14 @@ class AuxProjection(Linear):
         super().__init__(blueprint, (None, "mlp_width"))
 
     def combine(self, aux: AuxHidden) -> Hidden:
-        width = aux.shape[1] // device_count()
-        return sum_over_devices(self(lax.dynamic_slice_in_dim(aux, shard_index("mlp_width") * width, width, axis=1)))
+        width = aux.shape[1] // group_size()
+        return sum_over_group(self(lax.dynamic_slice_in_dim(aux, shard_index("mlp_width") * width, width, axis=1)))
 
 
 def best_token(logits: Float32[Array, "rows share"]) -> Int[Array, " rows"]:
     """From each device's share of the logits. Only their best travel, and float32 holds any id exactly."""
-    if device_count() == 1:
+    if group_size() == 1:
         return logits.argmax(1)
     own = jnp.stack([logits.max(1), logits.argmax(1) + shard_index("vocab") * logits.shape[1]])
-    values, ids = sum_over_devices(jnp.where(jnp.arange(device_count()) == shard_index("vocab"), own[..., None], 0))
+    values, ids = sum_over_group(jnp.where(jnp.arange(group_size()) == shard_index("vocab"), own[..., None], 0))
     return jnp.take_along_axis(ids, values.argmax(1)[:, None], axis=1)[:, 0].astype(jnp.int32)

@@ -26,7 +26,7 @@ class Ngram(Proposer):
         self.mesh, self.length, self.least, self.most = mesh, length, least, most
 
     def describe_cache(self, pages: int, kv_dtype: DTypeLike) -> Any:
-        return jax.ShapeDtypeStruct((pages, PAGE_SIZE), jnp.int32, sharding=sharding(self.mesh))
+        return jax.ShapeDtypeStruct((pages, PAGE_SIZE), jnp.int32, sharding=sharding(self.mesh, ("batch",)))
 
     def update(self, cache: TokenPages, target: Target, batch: Batch, aux: AuxHidden | None, ends: Array) -> TokenPages:
         return _write(cache, batch.pages, batch.positions, batch.tokens)

@@ -1,5 +1,7 @@
 """How many tokens each step verifies and drafts: as many as are expected to give the most tokens for their time."""
 
+from collections import Counter
+
 from minimax_jax.engine.sequence import Chunk, Sequence
 from minimax_jax.engine.speculation.cost import StepCost
 from minimax_jax.engine.speculation.proposer import NO_DRAFT, Proposer
@@ -45,11 +47,12 @@ class Policy:
         if not chances:
             return 0
         # Of each width, the bucket with the fewest rows.
-        fitting = {each.width: each for each in reversed(self._buckets) if each.rows >= len(sequences)}
+        rows = max(Counter(each.group for each in sequences).values())
+        fitting = {each.width: each for each in reversed(self._buckets) if each.rows >= rows}
 
         def speed(width: int) -> float:
             tokens = len(sequences) + sum(chance**place for chance in chances for place in range(1, width))
-            return tokens / self._cost(fitting[width], len(sequences))
+            return tokens / self._cost(fitting[width], rows, len(sequences))
 
         return max(sorted(fitting), key=speed) - 1
 

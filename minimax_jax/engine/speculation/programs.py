@@ -25,13 +25,14 @@ class DraftPrograms:
     def __init__(self, model: MiniMax, proposer: Proposer, state: State) -> None:
         self.weights, self.structure = jax.tree.flatten((proposer, shared_with(model)))
         caches, drafting = jax.tree.map(lambda array: array.sharding, (state.caches, state.drafting))
-        self.update, self.propose = _proposer_programs(self.structure, drafting, sharding(model.mesh))
+        self.update, self.propose = _proposer_programs(self.structure, drafting, model.mesh)
         self.commit = _commit_program(model.config, model.mesh, model.kernels, caches)
 
 
 @functools.lru_cache(maxsize=16)
-def _proposer_programs(structure: Any, cache: Any, everywhere: jax.NamedSharding) -> tuple[Any, ...]:
-    mesh, specs = everywhere.mesh, jax.tree.map(lambda placed: placed.spec, cache)
+def _proposer_programs(structure: Any, cache: Any, mesh: jax.sharding.Mesh) -> tuple[Any, ...]:
+    specs = jax.tree.map(lambda placed: placed.spec, cache)
+    placed = cache, sharding(mesh, ("batch",)), sharding(mesh)
 
     def jit(function: Callable[..., Any], **options: Any) -> Any:
         program = taking_flat_weights(structure, function, mesh=mesh, specs=specs)
@@ -39,7 +40,7 @@ def _proposer_programs(structure: Any, cache: Any, everywhere: jax.NamedSharding
 
     return (
         jit(steps.update, donate_argnums=1, out_shardings=cache),
-        jit(steps.propose, donate_argnums=(1, 3), static_argnums=5, out_shardings=(cache, everywhere, everywhere)),
+        jit(steps.propose, donate_argnums=(1, 3), static_argnums=5, out_shardings=placed),
     )
 
 

@@ -46,7 +46,7 @@ class Anchors(NamedTuple):
 
 
 class Proposer(nnx.Module):
-    """`update` and `propose` run inside `shard_map`."""
+    """`update` and `propose` run inside `shard_map`, and each group has a proposer of its own."""
 
     length: int
     """The most tokens in a draft."""

@@ -14,7 +14,7 @@ from jaxtyping import Array, Float, Int32
 
 from minimax_jax.engine.sequence import Chunk
 from minimax_jax.model.cache import allocate
-from minimax_jax.model.sharding import sharding
+from minimax_jax.model.sharding import sharding, ways
 from minimax_jax.model.vision import BUCKETS, PATCHES_A_TOKEN, Vision, buckets_for, padding
 
 KEPT_TOKENS = BUCKETS[-1] // PATCHES_A_TOKEN
@@ -29,7 +29,8 @@ class Encoder:
 
     def __init__(self, vision: Vision, step_tokens: int, hidden_size: int, max_model_len: int) -> None:
         self.vision, self._kept = vision, OrderedDict[bytes, Media]()
-        self.described = jax.ShapeDtypeStruct((step_tokens, hidden_size), vision.dtype, sharding=sharding(vision.mesh))
+        shape, self._step_tokens = (ways(vision.mesh, "batch") * step_tokens, hidden_size), step_tokens
+        self.described = jax.ShapeDtypeStruct(shape, vision.dtype, sharding=sharding(vision.mesh, ("batch",)))
         self.buckets = buckets_for(max_model_len)
         self.encoded = 0
         """The segments that have gone through the tower."""
@@ -42,9 +43,12 @@ class Encoder:
             self._media = allocate(self.described)
         return self._media
 
-    def orders(self, chunks: list[Chunk]) -> Iterator[Order]:
-        """Each must be carried out before the next is asked for."""
-        offset = 0
+    def orders(self, groups: list[list[Chunk]]) -> Iterator[Order]:
+        """Each must be carried out before the next is asked for. Every group encodes every image."""
+        for group, chunks in enumerate(groups):
+            yield from self._orders(chunks, group * self._step_tokens)
+
+    def _orders(self, chunks: list[Chunk], offset: int) -> Iterator[Order]:
         for chunk in chunks:
             for start, length, segment, first in chunk.placeholders:
                 # With the salt in it, no client can time what another has sent.
@@ -68,7 +72,7 @@ class Encoder:
             self._kept[key], self.encoded = self.vision(*arrays), self.encoded + 1
         elif order == "place":
             self._kept.move_to_end(key)
-            self._media = _place(self.media, self._kept[key], *arrays)
+            self._media = _placing(self.described.sharding)(self.media, self._kept[key], *arrays)
         else:
             self._kept.clear()
 
@@ -80,13 +84,22 @@ class Encoder:
             if step not in lowered:
                 lowered[step] = step.lower(*arguments)
             out = lowered[step].out_info
-            return jax.ShapeDtypeStruct(out.shape, out.dtype, sharding=self.described.sharding)
+            return jax.ShapeDtypeStruct(out.shape, out.dtype, sharding=sharding(self.vision.mesh))
 
-        run(_place, self.described, self.vision(*padding(size), run=run), np.zeros(3, np.int32))
+        run(
+            _placing(self.described.sharding),
+            self.described,
+            self.vision(*padding(size), run=run),
+            np.zeros(3, np.int32),
+        )
         return list(lowered.values())
 
 
-@functools.partial(jax.jit, donate_argnums=0)
+@functools.cache
+def _placing(placed: jax.NamedSharding) -> Any:
+    return jax.jit(_place, donate_argnums=0, out_shardings=placed)
+
+
 def _place(media: Media, embeddings: Media, where: Int32[Array, " 3"]) -> Media:
     (first, start, length), row = jnp.unstack(where), lax.iota(jnp.int32, len(media))
     taken = embeddings.at[row - start + first].get(mode="clip", wrap_negative_indices=False)

@@ -4,6 +4,7 @@ Each array that is sent costs a transfer to every device, so all that a step nee
 """
 
 import struct
+from collections.abc import Iterator
 from typing import NamedTuple, Self
 
 import jax.numpy as jnp
@@ -96,25 +97,50 @@ def _pack_settings(p: SamplingParams, *key_and_min_length: int) -> bytes:
     )
 
 
+def locate(chunks: list[Chunk], bucket: Bucket) -> Iterator[tuple[Chunk, int, int]]:
+    """Each chunk with its row and its first token, among all groups'. A group's chunks come together."""
+    group = row = offset = 0
+    for chunk in chunks:
+        if chunk.sequence.group != group:
+            group = chunk.sequence.group
+            row, offset = group * bucket.rows, group * bucket.tokens
+        yield chunk, row, offset
+        row, offset = row + 1, offset + max(chunk.end - chunk.start, bucket.width)
+
+
 def pack(
-    chunks: list[Chunk], bucket: Bucket, by_slot: dict[int, bytes]
-) -> tuple[Int32[np.ndarray, " tokens"], Int32[np.ndarray, "rows columns"]]:
-    """`by_slot` has each sequence's `settings`. Padding rows are empty and greedy."""
+    chunks: list[Chunk], bucket: Bucket, by_slot: dict[tuple[int, int], bytes], groups: int = 1
+) -> tuple[Int32[np.ndarray, " groups*tokens"], Int32[np.ndarray, "groups*rows columns"]]:
+    """A whole bucket for each group. `by_slot` has each sequence's `settings`, by its group and its slot."""
     tokens: list[int] = []
     rows: list[bytes] = []
+    for own in among_groups(chunks, groups):
+        tokens += _pack_group(own, bucket, by_slot, rows)
+    return np.array(tokens, np.int32), np.frombuffer(b"".join(rows), np.int32).reshape(-1, COLUMNS)
+
+
+def among_groups(chunks: list[Chunk], groups: int) -> list[list[Chunk]]:
+    return [[chunk for chunk in chunks if chunk.sequence.group == group] for group in range(groups)]
+
+
+def _pack_group(
+    chunks: list[Chunk], bucket: Bucket, by_slot: dict[tuple[int, int], bytes], rows: list[bytes]
+) -> list[int]:
+    """Adds to `rows`, and returns the tokens. Padding rows are empty and greedy."""
+    tokens: list[int] = []
     blank = [0] * (bucket.width - 1)  # The drafts are on the devices.
     for chunk in chunks:
         sequence, start, end, emits, source, target, drafts = chunk
         room, scored = min(len(sequence.pages) * PAGE_SIZE, sequence.max_length), bool(sequence.unscored(end))
         places = len(tokens), end - start + drafts, start, room, sequence.pages[(room - 1) // PAGE_SIZE]
-        rows += _STEP.pack(*places, sequence.slot, source, target, scored, emits), by_slot[sequence.slot]
+        step = _STEP.pack(*places, sequence.slot, source, target, scored, emits)
+        rows += step, by_slot[sequence.group, sequence.slot]
         tokens += (sequence.tokens[start:end] or [LATEST]) + blank
         for at, length, *_ in chunk.placeholders if start < sequence.prompt_length else ():
             tokens[places[0] + at : places[0] + at + length] = [PLACEHOLDER] * length
     for row in range(len(chunks), bucket.rows):
         rows += _STEP.pack(row * bucket.width if bucket.decode else len(tokens), *[0] * 9), _PADDING
-    tokens += [0] * (bucket.tokens - len(tokens))
-    return np.array(tokens, np.int32), np.frombuffer(b"".join(rows), np.int32).reshape(bucket.rows, COLUMNS)
+    return tokens + [0] * (bucket.tokens - len(tokens))
 
 
 def has_penalty(params: SamplingParams) -> bool:

@@ -11,6 +11,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.sharding import Mesh
 
 from minimax_jax.engine import sampler
 from minimax_jax.engine.sizing import Capacity, describe_state
@@ -22,7 +23,7 @@ from minimax_jax.engine.worker.encoder import Encoder
 from minimax_jax.engine.worker.packing import COLUMNS, pack
 from minimax_jax.model.cache import UNCOMMITTED_SPECS, pages_for
 from minimax_jax.model.fusing import fused
-from minimax_jax.model.sharding import sharding
+from minimax_jax.model.sharding import BY_GROUP, REPLICATED, by_group, sharding, ways
 from minimax_jax.model.stack import MiniMax
 from minimax_jax.model.vocabulary import Vocabulary
 from minimax_jax.model.weights import taking_flat_weights
@@ -55,10 +56,11 @@ class Programs:
         self.drafting = DraftPrograms(model, proposer, self.state) if proposer else None
         # Naming the shardings of the results keeps the next call's arguments spelled the same.
         placed = jax.tree.map(lambda x: x.sharding, (self.state.caches, self.state.drafting))
-        self._everywhere, aux_layers = sharding(model.mesh), proposer.aux_layers if proposer else ()
-        self.forward, self.score, self.fork = _model_programs(structure, *placed, self._everywhere, aux_layers)
-        self.sample, self.replace_row, self.penalize, self.restrict, self.truncate, self.rate = _small_programs(
-            self._everywhere
+        self._everywhere, self._by_group = sharding(model.mesh), sharding(model.mesh, ("batch",))
+        self.groups, aux_layers = ways(model.mesh, "batch"), proposer.aux_layers if proposer else ()
+        self.forward, self.score, self.fork = _model_programs(structure, *placed, model.mesh, aux_layers)
+        self.sample, self.replace_row, self.penalize, self.restrict, self.truncate, self.rate, self.gather = (
+            _small_programs(model.mesh)
         )
 
     def usable(self) -> steps.Usable:
@@ -66,14 +68,15 @@ class Programs:
 
     def lower_forward(self, bucket: Bucket) -> jax.stages.Lowered:
         state = self.state
-        inputs = state.caches, state.page_table, state.latest, *pack([], bucket, {})
+        inputs = state.caches, state.page_table, state.latest, *pack([], bucket, {}, self.groups)
         media = self.encoder.described if self.encoder and not bucket.decode else None
         return self.forward.lower(self.weights, *inputs, media, decode=bucket.decode)
 
     def lower_sampler(self, rows: int, width: int = 1) -> list[jax.stages.Lowered]:
         """Every stage, in the order in which a step launches them."""
         history, vocab, on_device = self.state.history, self.vocabulary.size, self._on_device
-        usable, logits = on_device(jnp.bool_, vocab), on_device(jnp.float32, rows * width, vocab)
+        usable, rows = on_device(jnp.bool_, vocab).update(sharding=self._everywhere), rows * self.groups
+        logits = on_device(jnp.float32, rows * width, vocab)
         packed, drafts = (
             on_device(jnp.int32, rows, COLUMNS),
             on_device(jnp.int32, rows, width - 1) if width > 1 else None,
@@ -83,7 +86,7 @@ class Programs:
             self.restrict.lower(logits, np.zeros((rows * width, -(-vocab // 32)), np.uint32)),
             self.truncate.lower(logits, packed, usable),
             self.sample.lower(history, self.state.latest, logits, packed, usable, drafts),
-            self.rate.lower(logits, on_device(jnp.int32, rows * width)),
+            self.rate.lower(logits, on_device(jnp.int32, rows * width).update(sharding=self._everywhere)),
         ]
 
     def lower_speculation(self, forward: jax.stages.Lowered, counts: list[int]) -> list[jax.stages.Lowered]:
@@ -100,7 +103,7 @@ class Programs:
         return [*lowered, programs.update.lower(*inputs, fed), *(programs.propose.lower(*inputs, n) for n in counts)]
 
     def _on_device(self, dtype: Any, *shape: int) -> jax.ShapeDtypeStruct:
-        return jax.ShapeDtypeStruct(shape, dtype, sharding=self._everywhere)
+        return jax.ShapeDtypeStruct(shape, dtype, sharding=self._by_group)
 
     def lower_all(self) -> Iterator[jax.stages.Lowered]:
         """All but those that only copy, the slowest to compile first."""
@@ -139,28 +142,39 @@ class Programs:
 
 @functools.lru_cache(maxsize=16)
 def _model_programs(
-    structure: Any, caches: Any, drafting: Any, everywhere: jax.NamedSharding, aux_layers: tuple[int, ...]
+    structure: Any, caches: Any, drafting: Any, mesh: Mesh, aux_layers: tuple[int, ...]
 ) -> tuple[Any, ...]:
+    own, specs = sharding(mesh, ("batch",)), jax.tree.map(lambda placed: placed.spec, (caches, drafting))
     forward = jax.jit(
         taking_flat_weights(structure, steps.forward_step, aux_layers=aux_layers),
         static_argnames="decode",
         donate_argnums=(1, 2),
-        out_shardings=(caches, everywhere, everywhere, everywhere.update(spec=UNCOMMITTED_SPECS.keys)),
-        compiler_options=compiler_options(everywhere.mesh),
+        out_shardings=(caches, own, own, own.update(spec=UNCOMMITTED_SPECS.keys)),
+        compiler_options=compiler_options(mesh),
     )
-    fork = jax.jit(steps.fork, donate_argnums=(0, 1), out_shardings=(caches, drafting))
-    return forward, jax.jit(taking_flat_weights(structure, steps.score), out_shardings=everywhere), fork
+    fork = by_group(mesh, steps.fork, (*specs, BY_GROUP), specs)
+    return (
+        forward,
+        jax.jit(taking_flat_weights(structure, steps.score), out_shardings=sharding(mesh)),
+        jax.jit(fork, donate_argnums=(0, 1), out_shardings=(caches, drafting)),
+    )
 
 
 @functools.cache
-def _small_programs(everywhere: jax.NamedSharding) -> tuple[Any, ...]:
-    """They know nothing of the model, so they serve every kind of step and any depth."""
-    jit = functools.partial(jax.jit, out_shardings=everywhere, compiler_options=compiler_options(everywhere.mesh))
+def _small_programs(mesh: Mesh) -> tuple[Any, ...]:
+    """They know nothing of the model, so they serve every kind of step and any depth.
+
+    What process 0 reads goes to every device, since other hosts may have made it.
+    """
+    own, everywhere = sharding(mesh, ("batch",)), sharding(mesh)
+    jit = functools.partial(jax.jit, out_shardings=own, compiler_options=compiler_options(mesh))
+    sample = by_group(mesh, steps.sample, (*[BY_GROUP] * 4, REPLICATED, BY_GROUP))
     return (
-        jit(steps.sample, donate_argnums=(0, 1)),
+        jit(sample, donate_argnums=(0, 1), out_shardings=(own, own, everywhere)),
         jit(steps.replace_row, donate_argnums=0),
-        jit(steps.penalize),
-        jit(sampler.restrict),
-        jit(steps.truncate),
-        jit(steps.rate),
+        jit(by_group(mesh, steps.penalize)),
+        jit(by_group(mesh, sampler.restrict)),
+        jit(by_group(mesh, steps.truncate, (BY_GROUP, BY_GROUP, REPLICATED))),
+        jit(by_group(mesh, steps.rate), out_shardings=everywhere),
+        jit(lambda hidden: hidden, out_shardings=everywhere),
     )

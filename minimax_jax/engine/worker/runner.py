@@ -19,14 +19,14 @@ from minimax_jax.engine.sizing import Capacity
 from minimax_jax.engine.speculation.proposer import Drafts, Proposer
 from minimax_jax.engine.worker import steps
 from minimax_jax.engine.worker.buckets import Bucket, smallest_bucket
-from minimax_jax.engine.worker.packing import has_penalty, pack, settings
+from minimax_jax.engine.worker.packing import among_groups, has_penalty, locate, pack, settings
 from minimax_jax.engine.worker.programs import SCORED_ROWS, Programs
 from minimax_jax.model.batch import Hidden
 from minimax_jax.model.cache import allocate, reserve
 from minimax_jax.model.stack import MiniMax
 from minimax_jax.progress import progress_bar
 
-_PENALIZE, _TRUNCATE, _RATE = 1, 2, 4
+_PENALIZE, _TRUNCATE, _RATE, _SCORE = 1, 2, 4, 8
 
 
 class Outputs(NamedTuple):
@@ -41,44 +41,47 @@ class Outputs(NamedTuple):
 class Runner:
     def __init__(self, model: MiniMax, capacity: Capacity, hosts: Hosts, proposer: Proposer | None = None) -> None:
         self.hosts, self.programs = hosts, Programs(model, capacity, proposer)
-        self.buckets = self.programs.buckets
+        self.buckets, self.groups = self.programs.buckets, self.programs.groups
+        self.bucket = self.buckets[0]
+        """That of the last step."""
         self.state: steps.State = self._new_state()
         self._usable = self.programs.usable()
         self._forwarded: Any = None
         self._uncommitted: Any = None
-        self._settings: dict[int, bytes] = {}
-        self._stages: dict[int, int] = {}
-        """By slot, as the settings are: the optional stages of sampling that its sequence needs."""
-
-    @property
-    def width(self) -> int:
-        """The tokens that the last step samples for each row."""
-        return len(self._forwarded.logits) // len(self._forwarded.rows)
+        self._settings: dict[tuple[int, int], bytes] = {}
+        self._stages: dict[tuple[int, int], int] = {}
+        """By group and slot, as the settings are: the optional stages of sampling that its sequence needs."""
 
     def forward(self, chunks: list[Chunk], *, decode: bool) -> None:
-        """Feed the chunks, packed end to end, in the smallest bucket that holds them. `sample` must follow."""
-        tokens, width = 0, 1
-        for sequence, start, end, *_, drafts in chunks:
-            tokens, width = tokens + end - start, max(width, 1 + drafts)
+        """Feed each group's chunks, end to end, in the smallest bucket that all fit. `sample` must follow."""
+        width, parts = 1, among_groups(chunks, self.groups)
+        for sequence, start, *_, drafts in chunks:
+            width = max(width, 1 + drafts)
             if start == sequence.reused:
                 self._admit(sequence)
         if (encoder := self.programs.encoder) and not decode:
-            self._carry_out(encoder.orders(chunks))
-        self._forward(chunks, smallest_bucket(self.buckets, tokens, len(chunks), decode=decode, width=width))
+            self._carry_out(encoder.orders(parts))
+        tokens, rows = max(sum(each.end - each.start for each in own) for own in parts), max(map(len, parts))
+        self._forward(chunks, smallest_bucket(self.buckets, tokens, rows, decode=decode, width=width))
 
     def sample(self, chunks: list[Chunk], slots: list[int], draft_length: int = 0) -> Outputs:
         """Choose the tokens that follow. `slots` are those that the sequences had when their chunks were fed."""
-        stages, allowed, width = 0, list[np.ndarray](), self.width
-        for row, (chunk, slot) in enumerate(zip(chunks, slots, strict=True)):
-            stages |= self._stages[slot] * chunk.emits
-            if chunk.emits and chunk.sequence.constraint:
+        stages, allowed, width = 0, list[np.ndarray](), self.bucket.width
+        for (chunk, row, _), slot in zip(locate(chunks, self.bucket), slots, strict=True):
+            sequence = chunk.sequence
+            stages |= self._stages[sequence.group, slot] * chunk.emits
+            if self.groups > 1 and sequence.unscored(chunk.end):
+                stages |= _SCORE
+            if chunk.emits and sequence.constraint:
                 allowed = allowed or [self._all_allowed()]
-                for place, mask in enumerate(chunk.sequence.allowed(chunk.drafts)):
+                for place, mask in enumerate(sequence.allowed(chunk.drafts)):
                     allowed[0][row * width + place] = mask
         return self._lead("sample", np.array([stages, draft_length], np.int32), *allowed)
 
-    def fork(self, fork: Fork) -> None:
-        self._lead("fork", np.array(fork, np.int32))
+    def fork(self, fork: Fork, group: int) -> None:
+        places = np.zeros((self.groups, len(fork)), np.int32)  # A copy of a place to itself changes nothing.
+        places[group] = fork
+        self._lead("fork", places.ravel())
 
     def score(
         self, hidden: Float32[np.ndarray, "tokens hidden"], targets: Int[np.ndarray, " tokens"]
@@ -92,22 +95,22 @@ class Runner:
 
     def warm_up(self) -> None:
         """Compile every program, by running it on padding, which changes no sequence's state."""
+        stages = _PENALIZE | _TRUNCATE | _RATE | _SCORE * (self.groups > 1)
         with progress_bar("Warming up", len(self.buckets)) as report:
             for done, bucket in enumerate(self.buckets, start=1):
                 self._forward([], bucket)
                 for length in self.programs.draft_lengths or [0]:
-                    self._lead(
-                        "sample", np.array([_PENALIZE | _TRUNCATE | _RATE, length], np.int32), self._all_allowed()
-                    )
+                    self._lead("sample", np.array([stages, length], np.int32), self._all_allowed())
                 report(done)
         if self.programs.encoder:
             self._carry_out(self.programs.encoder.warm_up_orders())
-        # A write past the last slot is dropped, and a copy of a place to itself changes nothing.
+        # A write past the last slot is dropped.
         self._assign(nowhere := len(self.state.page_table), [])
         self._remember(nowhere, [], [], SamplingParams())
-        self.fork(Fork(0, 0, 0, 0))
+        self.fork(Fork(0, 0, 0, 0), 0)
         hidden = np.zeros((1, self.programs.config.hidden_size), np.float32)
-        self.hosts.fetch([*self.score(hidden, np.zeros(1, np.int32)), self.state.latest])
+        self.hosts.fetch([*self.score(hidden, np.zeros(1, np.int32))])
+        jax.block_until_ready(self.state)
 
     def forget_media(self) -> None:
         if self.programs.encoder:
@@ -130,18 +133,20 @@ class Runner:
         return allocate(described._replace(caches=(), drafting=None))._replace(caches=caches, drafting=drafting)
 
     def _admit(self, sequence: Sequence) -> None:
-        params, slot = sequence.params, sequence.slot
+        params, place = sequence.params, (sequence.group, sequence.slot)
+        slot = sequence.group * len(self.state.page_table) // self.groups + sequence.slot
         filtered = params.temperature > 0 and (params.top_k > 0 or params.top_p < 1)
-        self._stages[slot] = _PENALIZE * has_penalty(params) | _TRUNCATE * filtered
-        self._stages[slot] |= _RATE * (sequence.logprobs is not None)
-        self._settings[slot] = settings(sequence)
+        self._stages[place] = _PENALIZE * has_penalty(params) | _TRUNCATE * filtered
+        self._stages[place] |= _RATE * (sequence.logprobs is not None)
+        self._settings[place] = settings(sequence)
         if len(sequence.pages) > 1:  # A lone page goes with its step.
             self._assign(slot, sequence.pages)
         if has_penalty(params):
             self._remember(slot, sequence.prompt, sequence.generated, params)
 
     def _forward(self, chunks: list[Chunk], bucket: Bucket) -> None:
-        self._lead("decode" if bucket.decode else "mixed", *pack(chunks, bucket, self._settings))
+        self.bucket = bucket
+        self._lead("decode" if bucket.decode else "mixed", *pack(chunks, bucket, self._settings, self.groups))
 
     def _assign(self, slot: int, pages: list[int]) -> None:
         row = np.zeros(self.state.page_table.shape[1], np.int32)
@@ -202,6 +207,7 @@ class Runner:
         logits = programs.truncate(logits, rows, self._usable) if stages & _TRUNCATE else logits
         history, latest, tokens = programs.sample(state.history, state.latest, logits, rows, self._usable, drafts)
         self.state = state._replace(history=history, latest=latest)
+        hidden = programs.gather(hidden) if stages & _SCORE else hidden
         return Outputs(tokens, programs.rate(raw, tokens) if stages & _RATE else None, hidden, raw)
 
     def _speculate(self, length: int) -> Drafts | None:

@@ -2,8 +2,10 @@
 
 None has a branch or a loop of unknown length, since a GPU would have to ask the host which way to go. The host knows
 what its requests ask for, so each optional stage of sampling is a program that it launches or leaves out.
+But for `forward_step` and `score`, each is written for one group.
 """
 
+import functools
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -12,12 +14,14 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Bool, Float, Float32, Int
 
+from convert.config.model import VisionConfig
 from minimax_jax.config.sampling import MAX_LOGPROBS
 from minimax_jax.engine import sampler
 from minimax_jax.engine.sampler import Logits
 from minimax_jax.engine.worker.packing import LATEST, PLACEHOLDER, Packed, Rows
 from minimax_jax.model.batch import Batch, Hidden
 from minimax_jax.model.cache import LayerCaches, Uncommitted
+from minimax_jax.model.sharding import by_group
 from minimax_jax.model.stack import MiniMax, forward_with_aux, whole_logits
 from pallas_kernels.attention.packing import Packing
 from pallas_kernels.attention.pages import PAGE_SIZE, KVPages, copy_page
@@ -104,18 +108,11 @@ def forward_step(
     aux_layers: tuple[int, ...] = (),
 ) -> tuple[LayerCaches, PageTable, Forwarded, dict[int, Uncommitted]]:
     """Feed a batch through the caches. The rows that have one token come first."""
-    rows = Rows.unpack(packed)
-    page_table = page_table.at[live_slots(rows, latest), (rows.room - 1) // PAGE_SIZE].set(rows.pages, mode="drop")
-    placeholders = tokens == PLACEHOLDER
-    if media is not None and model.config.vision:
-        tokens = jnp.where(placeholders, model.config.vision.image_token, tokens)  # for a proposer to read
-    tokens, rows, drafts = _fill_in(tokens, rows, latest, decode)
-    packing = Packing(page_table[rows.slots], rows.starts, rows.lengths, rows.context)
-    batch = Batch.build(tokens, packing, rows.sources, decode=decode, targets=rows.targets).mixed()
-    batch = batch if media is None else replace(batch, media=media[: len(tokens)], placeholders=placeholders)
-    hidden, caches, aux = forward_with_aux(model, batch.ends_only(but=rows.scored > 0), caches, aux_layers)
-    last = hidden if batch.verifies else hidden[batch.last]
-    logits = whole_logits(model, last) if decode else _live_logits(model, last, rows.lengths)
+    describe = by_group(model.mesh, functools.partial(_describe, model.config.vision, decode))
+    batch, page_table, true_rows, tokens, drafts = describe(page_table, latest, tokens, packed, media)
+    hidden, caches, aux = forward_with_aux(model, batch, caches, aux_layers)
+    last = hidden if batch.verifies else by_group(model.mesh, Batch.last_of)(batch, hidden)
+    logits = whole_logits(model, last) if decode else _live_logits(model, last, batch.lengths)
     if latest.drafts is None:
         return caches, page_table, Forwarded(logits, hidden, packed), {}
     uncommitted = {
@@ -124,7 +121,28 @@ def forward_step(
     caches = jax.tree.map(
         lambda each: getattr(each, "pool", each), caches, is_leaf=lambda x: isinstance(x, Uncommitted)
     )
-    return caches, page_table, Forwarded(logits, hidden, rows.pack(), drafts, Fed(tokens, aux)), uncommitted
+    return caches, page_table, Forwarded(logits, hidden, true_rows, drafts, Fed(tokens, aux)), uncommitted
+
+
+def _describe(
+    vision: VisionConfig | None,
+    decode: bool,
+    page_table: PageTable,
+    latest: Latest,
+    tokens: Array,
+    packed: Packed,
+    media: Array | None,
+) -> tuple[Batch, PageTable, Packed, Array, Drafts | None]:
+    rows = Rows.unpack(packed)
+    page_table = page_table.at[live_slots(rows, latest), (rows.room - 1) // PAGE_SIZE].set(rows.pages, mode="drop")
+    placeholders = tokens == PLACEHOLDER
+    if media is not None and vision:
+        tokens = jnp.where(placeholders, vision.image_token, tokens)  # for a proposer to read
+    tokens, rows, drafts = _fill_in(tokens, rows, latest, decode)
+    packing = Packing(page_table[rows.slots], rows.starts, rows.lengths, rows.context)
+    batch = Batch.build(tokens, packing, rows.sources, decode=decode, targets=rows.targets).mixed()
+    batch = batch if media is None else replace(batch, media=media[: len(tokens)], placeholders=placeholders)
+    return batch.ends_only(but=rows.scored > 0), page_table, rows.pack(), tokens, drafts
 
 
 def _fill_in(tokens: Array, rows: Rows, latest: Latest, decode: bool) -> tuple[Array, Rows, Drafts | None]:

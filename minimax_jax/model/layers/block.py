@@ -9,12 +9,12 @@ from jaxtyping import Array, Float32
 from convert.config.model import Mixer, Residual
 from minimax_jax.model.batch import Batch, Hidden
 from minimax_jax.model.cache import LayerCache
+from minimax_jax.model.collectives import dtype_of_sums, group_size, sum_over_group
 from minimax_jax.model.layers.lightning import LightningAttention
 from minimax_jax.model.layers.mlp import MLP
 from minimax_jax.model.layers.moe import MoE
 from minimax_jax.model.layers.norm import RMSNorm
 from minimax_jax.model.layers.softmax import SoftmaxAttention, SparseAttention
-from minimax_jax.model.sharding import device_count, dtype_of_sums, sum_over_devices
 from minimax_jax.model.weights import Blueprint
 from pallas_kernels.common.launches import computed_once
 
@@ -30,7 +30,7 @@ class Block(nnx.Module):
         self.input_layernorm = RMSNorm(blueprint / "input_layernorm")
         self.self_attn = MIXERS[mixer](blueprint / "self_attn")
         self.post_attention_layernorm = RMSNorm(blueprint / "post_attention_layernorm")
-        self.mlp = MLP(blueprint / "mlp") if dense else None
+        self.mlp = MLP(blueprint / "mlp", config.dense_width) if dense else None
         if not dense:
             self.block_sparse_moe = MoE(blueprint / "block_sparse_moe")
 
@@ -61,6 +61,6 @@ class Block(nnx.Module):
         return self._add(self.config.mlp_residual, x, h, update)
 
     def _add(self, residual: Residual, x: Hidden, h: Hidden, update: Hidden) -> Hidden:
-        if device_count() > 1:
-            update = sum_over_devices(update.astype(dtype_of_sums(self.dtype))).astype(jnp.float32)
+        if group_size() > 1:
+            update = sum_over_group(update.astype(dtype_of_sums(self.dtype))).astype(jnp.float32)
         return residual.alpha * (h if self.config.post_norm else x) + residual.beta * update

@@ -11,9 +11,9 @@ from jaxtyping import Array, Float32
 from convert.config.model import ModelConfig
 from minimax_jax.model.batch import Batch, Hidden
 from minimax_jax.model.cache import StatePool, Uncommitted
+from minimax_jax.model.collectives import group_size, shard_index, sum_over_group
 from minimax_jax.model.layers.linear import Linear, Projections
 from minimax_jax.model.layers.norm import RMSNorm, head_squares
-from minimax_jax.model.sharding import device_count, shard_index, sum_over_devices
 from minimax_jax.model.weights import Blueprint
 from pallas_kernels.common.launches import fusible_sum
 from pallas_kernels.lightning import activate, activate_and_decode, lightning_prefill, lightning_verify
@@ -83,6 +83,6 @@ class LightningAttention(Projections):
         else:
             out, states = batch.by_phase(mix, states, projected)
             squares = head_squares(out, dim)
-        mean_square = fusible_sum(sum_over_devices(squares), 1)[:, None] / (heads * dim * device_count())
+        mean_square = fusible_sum(sum_over_group(squares), 1)[:, None] / (heads * dim * group_size())
         out = jax.nn.sigmoid(gate) * self.norm(out.reshape(len(h), -1), mean_square)
         return self.out_proj.partial_sum(out), None if pool is None else states

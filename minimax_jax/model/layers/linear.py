@@ -7,7 +7,8 @@ from flax import nnx
 from jaxtyping import Array, Float, Float32, Int
 
 from convert.tensors import forms
-from minimax_jax.model.sharding import Axes, dtype_of_sums, shard_index, sum_over_devices
+from minimax_jax.model.collectives import dtype_of_sums, shard_index, sum_over_group
+from minimax_jax.model.sharding import Axes, ways
 from minimax_jax.model.weights import Blueprint, Frozen
 from pallas_kernels.matmul import QuantizedWeight, linear
 from pallas_kernels.matmul.quantized import AdaptedWeight, Weight
@@ -23,7 +24,7 @@ class Linear(nnx.Module):
     def __init__(self, blueprint: Blueprint, axes: Axes) -> None:
         self.dtype = blueprint.dtype
         self.kernels = blueprint.kernels
-        self.narrow_sums = blueprint.mesh.size > 1 and dtype_of_sums(self.dtype) == self.dtype
+        self.narrow_sums = ways(blueprint.mesh, "heads") > 1 and dtype_of_sums(self.dtype) == self.dtype
         self.fp8_activations = blueprint.fp8_activations and forms.FP8_SCALE in blueprint
         self.adapted = "lora_a" in blueprint
         if self.adapted:
@@ -101,4 +102,4 @@ class Embedding(Linear):
         table = self.weight[...]
         local = tokens - shard_index("vocab") * table.shape[0]
         rows = table.at[local].get(mode="fill", fill_value=0, wrap_negative_indices=False)
-        return sum_over_devices(rows).astype(jnp.float32)
+        return sum_over_group(rows).astype(jnp.float32)

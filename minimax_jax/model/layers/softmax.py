@@ -6,9 +6,10 @@ from jaxtyping import Array, Float, Float32, Int
 
 from minimax_jax.model.batch import Batch, Hidden
 from minimax_jax.model.cache import pages_for
+from minimax_jax.model.collectives import sum_over_group
 from minimax_jax.model.layers.linear import Linear, Projections
 from minimax_jax.model.layers.norm import RMSNorm, head_squares
-from minimax_jax.model.sharding import sum_over_devices, ways
+from minimax_jax.model.sharding import ways
 from minimax_jax.model.weights import Blueprint
 from pallas_kernels.attention import PAGE_SIZE, KVPages, empty_pages, paged_decode, paged_prefill, paged_verify
 from pallas_kernels.attention.packing import locate_tokens
@@ -35,7 +36,7 @@ class SoftmaxAttention(Projections):
         self.k_norm = RMSNorm(blueprint / "k_norm", "kv_heads" if spans_heads else None) if normed else None
         self.projections: tuple[str, ...] = ("q_proj", "k_proj", "v_proj")
         self.layout = HeadLayout(
-            heads=config.num_heads // blueprint.mesh.size,
+            heads=config.num_heads // ways(blueprint.mesh, "heads"),
             kv_heads=config.num_kv_heads // ways(blueprint.mesh, self.kv_axis),
             dim=config.head_dim,
             index_dim=0,
@@ -44,7 +45,7 @@ class SoftmaxAttention(Projections):
             eps=config.norm_eps,
             offset=config.norm_offset,
             dtype=self.dtype.name,
-            shards=blueprint.mesh.size,
+            shards=ways(blueprint.mesh, "heads"),
         )
 
     def __call__(self, h: Hidden, batch: Batch, cache: KVPages | None) -> tuple[Hidden, KVPages | None]:
@@ -65,7 +66,7 @@ class SoftmaxAttention(Projections):
             return Norms()
         q, k, whole = self.q_norm.weight[...], self.k_norm.weight[...], self.config.qk_norm == "projection"
         # Those of q and k go in one collective, since XLA would join two into an NCCL call.
-        return Norms(q, k, squares=sum_over_devices(head_squares(projected, self.layout.dim)) if whole else None)
+        return Norms(q, k, squares=sum_over_group(head_squares(projected, self.layout.dim)) if whole else None)
 
     def _attend_whole(self, batch: Batch, *parts: Heads) -> Heads:
         q, k, v = map(batch.unpack, parts)

@@ -95,7 +95,7 @@ def _write_and_read(model: MiniMax, mixer: Mixer, like: KVPages, x: Array) -> tu
     index_k = None if like.index_keys is None else jnp.zeros((tokens, 1, like.index_keys.shape[-1]))
     cache = write_pages(cache, x, x, pages, zeros, index_k)
 
-    q = jnp.zeros((tokens, config.num_heads // model.mesh.size, dim), model.dtype)
+    q = jnp.zeros((tokens, config.num_heads // ways(model.mesh, "heads"), dim), model.dtype)
     if config.sparse and mixer == "sparse":
         blocks = jnp.full((tokens, kv_heads, config.sparse.top_blocks), -1).at[..., 0].set(0)
         spans, size = (pages, zeros + 1, zeros), config.sparse.block_size

@@ -27,4 +27,4 @@ def engine(checkpoint, draft):
 
     yield make
     for llm in made:
-        assert_nothing_is_held(llm._engine.scheduler.allocator)
+        assert_nothing_is_held(llm._engine.schedulers[0].allocator)

@@ -3,6 +3,8 @@
 import jax
 import numpy as np
 
+from minimax_jax.engine.worker.packing import locate
+
 
 def script(llm, draft_for):
     """`draft_for(sequence, position)` gives the tokens to follow the one at that position."""
@@ -14,7 +16,8 @@ def script(llm, draft_for):
         if not length:
             return outputs
         stored, drafts, positions = np.array(latest.drafts), np.array(outputs.drafts), np.asarray(latest.positions)
-        for row, (chunk, slot) in enumerate(zip(chunks, slots, strict=True)):
+        for (chunk, row, _), own in zip(locate(chunks, runner.bucket), slots, strict=True):
+            slot = chunk.sequence.group * len(stored) // runner.groups + own
             if chunk.emits:
                 tokens = [*draft_for(chunk.sequence, int(positions[slot])), *[-1] * length][:length]
                 stored[slot, :length] = drafts[row] = tokens

@@ -41,7 +41,7 @@ def test_greedy_replies_in_mixed_batches_under_preemption_and_from_the_prefix_ca
 ):
     """The replies cross a page's edge, and lie past the 32 tokens that the tiny M3's sparse layers attend to."""
     llm, prompts = engine(target, method, devices), random_prompts([110, 100, 3, 105, 250, 127])
-    params, scheduler = [greedy(count, logprobs=1) for count in (40, 35, 50, 30, 20, 9)], llm._engine.scheduler
+    params, scheduler = [greedy(count, logprobs=1) for count in (40, 35, 50, 30, 20, 9)], llm._engine.schedulers[0]
     expected = solo(plain(target), prompts, params)
     assert_same(llm.generate(prompts, params), expected)
 
@@ -59,6 +59,29 @@ def test_greedy_replies_in_mixed_batches_under_preemption_and_from_the_prefix_ca
     script(llm, following(expected := solo(plain(target), later, [greedy(8, logprobs=1)] * 4)))
     assert_same(results := llm.generate(later, greedy(8, logprobs=1)), expected)
     assert any(each.num_cached_tokens for each in results)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("target", "method"), [("hybrid", "eagle3"), *exhaustive(("m2", "ngram"), ("m3", "dspark"))])
+def test_each_group_drafts_as_one_device_does(engine, plain, target, method):
+    llm, prompts = engine(target, method, 2, data_parallel_size=2), random_prompts([110, 3, 125])
+    expected, alone = solo(plain(target), prompts, [greedy(20, logprobs=1)] * 3), engine(target, method)
+    drafts = [collections.defaultdict(list), collections.defaultdict(list)]
+    for each, seen in zip((llm, alone), drafts, strict=True):
+
+        def observe(chunk, tokens, draft, seen=seen, real=each._engine.policy.observe):
+            seen[chunk.sequence.prompt_length, len(chunk.sequence.tokens)] = draft
+            real(chunk, tokens, draft)
+
+        each._engine.policy.observe = observe
+        assert_same(each.generate(prompts, greedy(20, logprobs=1)), expected)
+    common = [key for key in drafts[0].keys() & drafts[1].keys() if key[1] < key[0] + 16]
+    assert len(common) > 15
+    assert [drafts[0][key] for key in common] == [drafts[1][key] for key in common]
+
+    script(llm, following(expected, right=lambda position: position % 4))
+    assert_same(llm.generate(prompts, greedy(20, logprobs=1)), expected)
+    assert llm.spec_decoding_stats.num_accepted_tokens_per_pos[2]
 
 
 @pytest.mark.parametrize(("target", "method", "devices"), USUAL[::2])
