@@ -14,22 +14,23 @@ from minimax_jax.planning.compiling import CompiledStep, check_can_compile, comp
 from minimax_jax.planning.deployment import Deployment
 from minimax_jax.planning.plan import Plan, make_plan
 
-MODELS = {
-    "M1": ("MiniMax-M1-80k", None, [16]),
-    "M1, `--quantize fp8`": ("MiniMax-M1-80k", "fp8", [8]),
-    "M2": ("MiniMax-M2", None, [4, 8]),
-    "M2, `--quantize int4`": ("MiniMax-M2", "int4", [2]),
-    "M3": ("MiniMax-M3", None, []),
+MODELS: dict[str, tuple[str, str | None, list[tuple[int, ...]]]] = {
+    "M1": ("MiniMax-M1-80k", None, [(16,)]),
+    "M1, `--quantize fp8`": ("MiniMax-M1-80k", "fp8", [(8,)]),
+    "M2": ("MiniMax-M2", None, [(4,), (8,), (2, 3)]),
+    "M2, `--quantize int4`": ("MiniMax-M2", "int4", [(2,)]),
+    "M3": ("MiniMax-M3", None, [(4, 4)]),
     "M3, `--quantize int4`": ("MiniMax-M3", "int4", []),
-    "M3-MXFP8": ("MiniMax-M3-MXFP8", None, [8]),
-    "M3.1": ("MiniMax-M3.1-Flash", None, [8]),
+    "M3-MXFP8": ("MiniMax-M3-MXFP8", None, [(8,)]),
+    "M3.1": ("MiniMax-M3.1-Flash", None, [(8,)]),
 }
-"""Each one's repository, its quantization, and the numbers of H100s to compile it for."""
+"""Each one's repository, its quantization, and the H100s to compile it for: so many, or so many in so many groups."""
 TABLE_GPUS = ("h100", "h200", "a100", "b200", "mi300x")
 
 
 def faults(step: CompiledStep, plan: Plan, layers: int) -> list[str]:
     """What is wrong with a compiled step. The embedding and the logits have a collective each."""
+    most = 3 if plan.data_parallel_size == 1 else 5 if step.step == "decode" else 6
     checks = {
         "does not fit": step.total_bytes <= plan.usable_bytes_per_device,
         "is over 5% from the plan": abs(step.total_bytes / plan.total_bytes_per_device - 1) <= 0.05,
@@ -39,7 +40,7 @@ def faults(step: CompiledStep, plan: Plan, layers: int) -> list[str]:
         >= plan.kv_bytes_per_device + plan.state_bytes_per_device,
         f"copies {step.copies[:3]}": not step.copies,
         "waits for the host": step.step != "decode" or not (step.model.host_waits or step.sampler.host_waits),
-        "has over three collectives a layer": sum(step.collectives.values()) <= 3 * layers + 2,
+        f"has over {most} collectives a layer": sum(step.collectives.values()) <= most * layers + 2,
     }
     return [fault for fault, passed in checks.items() if not passed]
 
@@ -50,8 +51,8 @@ def compile_all(deployments: dict[str, Deployment]) -> bool:
     problems = []
     for name, each in deployments.items():
         check_can_compile(each)
-        for count in MODELS[name][2]:
-            plan = make_plan(deployment := each.on(count))
+        for sizes in MODELS[name][2]:
+            plan, count = make_plan(deployment := each.on(*sizes)), " groups of ".join(map(str, sizes[::-1]))
             for step in map(functools.partial(compile_step, deployment), steps_of(deployment)):
                 print(
                     f"| {name} | {count} | {step.step} | {step.total_bytes / 2**30:.1f} "

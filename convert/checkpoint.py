@@ -2,9 +2,11 @@
 
 import logging
 import os
+import posixpath
 from collections.abc import Callable, Mapping
 from concurrent.futures import Executor, ThreadPoolExecutor
 from dataclasses import dataclass, field, replace
+from functools import partial
 from pathlib import Path
 from typing import Self
 
@@ -15,11 +17,12 @@ from convert.config.json_object import JsonObject
 from convert.config.model import ModelConfig
 from convert.errors import CheckpointError, first_few
 from convert.hf.files import read_config
-from convert.hf.hub import local_folder, locate_headers
+from convert.hf.hub import local_folder, locate_headers, refuse_revision
 from convert.hf.shards import read_headers
 from convert.hf.weights import HuggingFaceWeights, check_before_download
-from convert.io.files import StrPath
+from convert.io.files import StrPath, is_bucket
 from convert.lora.adapters import AdaptedWeights
+from convert.orbax.buckets import Bucket, BucketWeights
 from convert.orbax.identity import tensor_checksums
 from convert.orbax.reading import MANIFEST_FILE, OrbaxWeights, check_small_files, is_orbax, read_manifest
 from convert.quantizing.weights import QuantizedWeights
@@ -91,7 +94,7 @@ def open_checkpoint(
     revision: str | None = None,
     before_download: Callable[[ModelConfig], object] = lambda config: None,
 ) -> Checkpoint:
-    """Opens an Orbax folder, a Hugging Face folder or a Hub id, checking every tensor's name, shape and dtype.
+    """Opens an Orbax folder or bucket, a Hugging Face folder or a Hub id, and checks every tensor's header.
 
     For a Hub id, `revision` is a branch, a tag or a commit, and `before_download` is shown the config and may raise to
     refuse the model's weights.
@@ -105,7 +108,10 @@ def inspect_checkpoint(
     source: StrPath, revision: str | None, before_download: Callable[[ModelConfig], object]
 ) -> Checkpoint:
     """As `open_checkpoint`, but only the headers of a Hub id's shards are fetched."""
-    if (folder := local_folder(source, revision)) is None:
+    if is_bucket(source):
+        refuse_revision(source, revision)
+    bucket = Bucket(source) if is_bucket(source) else None
+    if (folder := bucket.folder if bucket else local_folder(source, revision)) is None:
         headers = locate_headers(source, lambda folder: before_download(check_before_download(folder)), revision)
         config, folder = read_config(headers.folder), headers.folder
         released = HuggingFaceWeights(headers.tensors, config)
@@ -116,27 +122,29 @@ def inspect_checkpoint(
     if manifest is not None:
         check_small_files(folder, manifest)
     config = read_config(folder)
+    stored = partial(BucketWeights, bucket) if bucket else partial(OrbaxWeights, folder)
     weights: Weights
     if manifest is None:
         weights = HuggingFaceWeights(read_headers(folder), config)
     elif "base" in manifest:
-        adapter, (base, place) = OrbaxWeights(folder, manifest, None), _open_base(folder, manifest.section("base"))
-        weights = AdaptedWeights(base, adapter, config, place)
+        base, place = _open_base(bucket.url if bucket else folder, manifest.section("base"))
+        weights = AdaptedWeights(base, stored(manifest, None), config, place)
     else:
-        weights = OrbaxWeights(folder, manifest, config)
+        weights = stored(manifest, config)
     return Checkpoint(with_checked_vision(config, weights.set_aside), read_generation_config(folder), folder, weights)
 
 
-def _open_base(folder: Path, described: JsonObject) -> tuple[Weights, str]:
+def _open_base(folder: StrPath, described: JsonObject) -> tuple[Weights, str]:
     """The model that an adapter was trained on, from the first place that has it, and that place."""
     places = described.get("places")
     if not isinstance(places, list) or not places or not all(isinstance(place, str) for place in places):
         raise described.invalid("places", "must be a list of paths or Hub ids")
     for place in places:
-        place = str((folder / place).resolve()) if place.startswith((".", "/")) else place
-        name, _, commit = (place, "", "") if os.path.isabs(place) else place.partition("@")
+        place = _beside(folder, place) if place.startswith((".", "/")) else place
+        name, _, commit = (place, "", "") if os.path.isabs(place) or is_bucket(place) else place.partition("@")
         try:
-            if is_orbax(Path(place)) and "base" in read_manifest(Path(place)):
+            found = Bucket(place).folder if is_bucket(place) else Path(place)
+            if is_orbax(found) and "base" in read_manifest(found):
                 raise CheckpointError(f"{place} is an adapter too.")
             base = open_checkpoint(name, revision=commit or None)._weights
             if not (difference := _difference(base, described, folder)):
@@ -150,7 +158,13 @@ def _open_base(folder: Path, described: JsonObject) -> tuple[Weights, str]:
     )
 
 
-def _difference(base: Weights, described: JsonObject, adapter: Path) -> str | None:
+def _beside(folder: StrPath, place: str) -> str:
+    if is_bucket(folder) and not os.path.isabs(place):
+        return folder[: len("s3://")] + posixpath.normpath(f"{folder[len('s3://') :]}/{place}")
+    return str(Path(folder, place).resolve())
+
+
+def _difference(base: Weights, described: JsonObject, adapter: StrPath) -> str | None:
     if "checksums" in described:
         recorded, found = described.section("checksums"), tensor_checksums(base)
         changed = sorted(name for name in {*recorded, *found} if recorded.get(name) != found.get(name))

@@ -13,7 +13,7 @@ from convert.hf.bundled import bundled_bytes, copy_bundled, find_bundled
 from convert.hf.code import without_missing_code
 from convert.hf.files import CONFIG_FILE
 from convert.hf.writing import write_shards
-from convert.io.files import StrPath, encode_json
+from convert.io.files import StrPath, encode_json, is_bucket
 from convert.io.space import format_size, require_space
 from convert.io.staging import (
     check_destination,
@@ -25,6 +25,7 @@ from convert.io.staging import (
 )
 from convert.io.workers import Progress, workers
 from convert.lora.adapters import AdaptedWeights
+from convert.orbax.buckets import Bucket
 from convert.orbax.reading import check_bundled_files
 from convert.tensors.names import full_name, is_stacked
 from convert.tensors.specs import FP8, TensorSpec
@@ -70,6 +71,7 @@ def export_checkpoint(
     files[CONFIG_FILE] = _with_skip_list(files[CONFIG_FILE], checkpoint.config, weights)
     shards = _in_shards(_released(checkpoint.config, weights))
     done, total = 0, sum(tensor.spec.nbytes for shard in shards for tensor in shard)
+    source = Bucket(source).with_bundled() if is_bucket(source) else source
     check_bundled_files(checkpoint.folder)
     bundled = find_bundled(source, checkpoint.folder)
     require_space({"the result": (destination, total + bundled_bytes(bundled))})

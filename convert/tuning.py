@@ -13,7 +13,7 @@ import numpy as np
 from convert.checkpoint import Checkpoint
 from convert.hf.code import read_small_files
 from convert.hf.files import CONFIG_FILE, with_quantization
-from convert.io.files import StrPath, encode_json
+from convert.io.files import StrPath, encode_json, is_bucket
 from convert.io.space import format_size
 from convert.lora.adapters import AdaptedWeights, NewAdapter
 from convert.lora.merging import MergedWeights
@@ -36,6 +36,7 @@ def with_new_adapter(checkpoint: Checkpoint, source: StrPath, rank: int, seed: i
     """`source` is what the checkpoint was opened by. A Hub id gains the commit that its folder is named after."""
     local = os.path.isdir(os.path.expanduser(source))
     place = str(checkpoint.folder.resolve()) if local else f"{os.fspath(source)}@{checkpoint.folder.name}"
+    place = source if is_bucket(source) else place
     adapter = NewAdapter(checkpoint.config, rank, seed)
     return replace(checkpoint, _weights=AdaptedWeights(checkpoint._weights, adapter, checkpoint.config, place))
 

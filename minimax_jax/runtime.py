@@ -11,6 +11,8 @@ from jax._src import compilation_cache as cache_internals
 from jax._src import xla_bridge
 from jax.experimental.compilation_cache import compilation_cache
 
+from convert.io.files import cache_folder
+
 logger = logging.getLogger(__name__)
 
 POOL_VARIABLES = ("XLA_CLIENT_MEM_FRACTION", "XLA_PYTHON_CLIENT_MEM_FRACTION")
@@ -23,7 +25,7 @@ def enable_compilation_cache() -> None:
     _replace_damaged_entries()
     if settings["jax_compilation_cache_dir"] or not settings["jax_enable_compilation_cache"]:
         return
-    folder = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "minimax-jax" / "compiled"
+    folder = cache_folder() / "compiled"
     try:
         folder.mkdir(parents=True, exist_ok=True)
     except OSError as error:

@@ -3,6 +3,7 @@
 import asyncio
 import json
 import time
+from concurrent.futures import ThreadPoolExecutor
 from typing import NamedTuple
 from urllib.parse import urlsplit
 
@@ -60,6 +61,22 @@ def drive(server: Server, requests: list[Request], concurrency: int) -> Run:
     began = time.perf_counter()
     statuses, texts = map(list, zip(*asyncio.run(everyone()), strict=True))
     return Run(time.perf_counter() - began, statuses, texts, resident, server.wait_until_idle())
+
+
+def missed_prefixes(server: Server, conversations: int, turns: int) -> list[str]:
+    """Each turn adds a page to its conversation, so all of the last one's full pages should come from the cache."""
+
+    def converse(seed: int) -> list[str]:
+        random, prompt, found = np.random.default_rng([seed, 1]), list[int](), []
+        for turn in range(turns):
+            known, prompt = len(prompt) // 128 * 128, prompt + random.integers(256, size=140).tolist()
+            usage = server.post("/v1/completions", prompt=prompt, max_tokens=int(random.integers(1, 32)))["usage"]
+            if (cached := usage["prompt_tokens_details"]["cached_tokens"]) != known:
+                found.append(f"Turn {turn} of conversation {seed} had {cached} cached tokens, and not {known}")
+        return found
+
+    with ThreadPoolExecutor(conversations) as clients:
+        return [fault for each in clients.map(converse, range(conversations)) for fault in each]
 
 
 def offline(llm: LLM, requests: list[Request]) -> list[str]:

@@ -34,6 +34,9 @@ class Server:
     def get(self, path: str) -> httpx2.Response:
         return self._client.get(self.url + path)
 
+    def post(self, path: str, **body: object) -> Any:
+        return self._client.post(self.url + path, json=body).raise_for_status().json()
+
     def metrics(self) -> dict[str, float]:
         lines = [line.rpartition(" ") for line in self.get("/metrics").text.splitlines() if not line.startswith("#")]
         return {name.removeprefix("minimax_jax_"): float(value) for name, _, value in lines}

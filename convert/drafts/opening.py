@@ -18,7 +18,8 @@ from convert.hf.bundled import BUNDLED
 from convert.hf.files import CONFIG_FILE, read_raw_config
 from convert.hf.hub import local_folder, locate_headers, locate_settings, locate_subfolder
 from convert.hf.shards import ShardTensor
-from convert.io.files import StrPath, read_json
+from convert.io.files import StrPath, is_bucket, read_json
+from convert.orbax.buckets import Bucket
 from convert.orbax.reading import check_bundled_files
 from convert.tensors.specs import TensorSpec
 
@@ -63,6 +64,7 @@ def inspect_draft(
     def parse(folder: Path) -> DraftConfig:
         return _parse(method, read_raw_config(folder), target)
 
+    source = Bucket(source).with_bundled() if is_bucket(source) else source
     if not needs_weights and os.path.isfile(path := Path(os.path.expanduser(source))):
         return _from_config(_parse(method, read_json(path), target))
     folder = locate_settings(source, revision)

@@ -14,7 +14,7 @@ from convert.hf.code import read_code
 from convert.hf.files import COMPANION_FILES, CONFIG_FILE, read_raw_config
 from convert.hf.repository import Repository, Unreachable
 from convert.hf.shards import INDEX_FILE, SINGLE_FILE, ShardTensor, read_headers, read_weight_map
-from convert.io.files import StrPath
+from convert.io.files import StrPath, is_bucket
 from convert.io.workers import workers
 
 Check = Callable[[Path], object]
@@ -92,15 +92,17 @@ def _remote_headers(repository: Repository, snapshot: Path, within: str = "") ->
     return Headers(folder, tensors, size, download) if absent else Headers(folder, tensors)
 
 
-def refuse_revision(path: Path, revision: str | None) -> None:
+def refuse_revision(path: StrPath, revision: str | None) -> None:
     if revision is not None:
-        raise CheckpointError(f"revision is for a Hub id, and {path} is on this machine. Leave revision out.")
+        raise CheckpointError(f"revision is for a Hub id, and {path} is not one. Leave revision out.")
 
 
 def local_folder(source: StrPath, revision: str | None) -> Path | None:
     """The folder that `source` names, or None if it is a Hub id."""
     if not os.fspath(source):
         raise CheckpointError("The checkpoint's name is empty. Give a folder or a Hub id (owner/name).")
+    if is_bucket(source):
+        raise CheckpointError(f"From a bucket only a converted model can be read. Copy {source} to this machine.")
     path = Path(os.path.expanduser(source))
     if os.path.isdir(path):
         refuse_revision(path, revision)

@@ -4,12 +4,20 @@ import json
 import os
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeGuard
 
 from convert.errors import CheckpointError
 
 StrPath = str | os.PathLike[str]
 LFS_POINTER = b"version https://git-lfs"
+
+
+def is_bucket(source: StrPath) -> TypeGuard[str]:
+    return isinstance(source, str) and source.startswith(("gs://", "s3://"))
+
+
+def cache_folder() -> Path:
+    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "minimax-jax"
 
 
 def lfs_pointer_error(path: Path) -> CheckpointError:

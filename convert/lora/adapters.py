@@ -10,6 +10,7 @@ import numpy as np
 
 from convert.config.model import ModelConfig
 from convert.errors import CheckpointError
+from convert.io.files import is_bucket
 from convert.tensors.names import is_projection
 from convert.tensors.shapes import weight_shapes
 from convert.tensors.specs import Index, TensorSpec
@@ -74,7 +75,7 @@ class AdaptedWeights:
         places = [self._place]
         if os.path.isabs(self._place):
             places.insert(0, os.path.relpath(self._place, folder.resolve()))
-        elif "@" in self._place:
+        elif "@" in self._place and not is_bucket(self._place):
             # A Hub id with its commit. The commit can vanish while the weights stay, if the history is squashed.
             places.append(self._place.partition("@")[0])
         return places

@@ -104,11 +104,11 @@ def file_checksum(path: Path) -> str | None:
 class StoredArray:
     """TensorStore reports every failure, of the disk or of a checksum, as a ValueError."""
 
-    def __init__(self, path: Path) -> None:
+    def __init__(self, path: Path, bucket: tensorstore.KvStore | None = None) -> None:
         self.path = path
-        kvstore = {"driver": "file", "path": str(path)}
+        kvstore = tensorstore.KvStore.Spec({"driver": "file", "path": f"{path}/"}) if bucket is None else bucket
         # Every tile is stored even if it is all zeros, so a lost one is an error and never reads as zeros.
-        store = tensorstore.open({"driver": "zarr3", "kvstore": kvstore, "fill_missing_data_reads": False}).result()
+        store = tensorstore.open({"driver": "zarr3", "fill_missing_data_reads": False}, kvstore=kvstore).result()
         self._store, chunks = store, store.chunk_layout
         self.spec = TensorSpec(tuple(store.shape), store.dtype.numpy_dtype)
         tile, piece = (cast(tuple[int, ...], chunk.shape or ()) for chunk in (chunks.read_chunk, chunks.write_chunk))
@@ -137,7 +137,7 @@ class OrbaxWeights:
     """The arrays of a converted checkpoint, checked against its manifest and, if one is given, a config."""
 
     def __init__(self, folder: Path, manifest: JsonObject, config: ModelConfig | None) -> None:
-        groups = [_open_group(folder, manifest, group) for group in (STATE, SET_ASIDE)]
+        groups = [self._open_group(folder, manifest, group) for group in (STATE, SET_ASIDE)]
         self.arrays = groups[1] | groups[0]
         recorded, self._checking = manifest.section("checksums"), threading.Lock()
         self.checksums = {name: recorded.get(f"{each.path.parent.name}/{name}") for name, each in self.arrays.items()}
@@ -156,24 +156,27 @@ class OrbaxWeights:
             raise damaged(array.path, "it fails its checksum, so its files are not those that were written")
         return values
 
+    def _open_group(self, folder: Path, manifest: JsonObject, group: str) -> dict[str, StoredArray]:
+        arrays = {}
+        for name in tensor_names(folder, manifest, group):
+            path = folder / group / name
+            try:
+                arrays[name] = StoredArray(path)
+                size = arrays[name].bytes_on_disk()
+            except OSError as error:
+                raise damaged(path, f"its file {Path(error.filename).name} is missing") from error
+            except ValueError as error:
+                raise damaged(path, "its zarr.json is missing or unreadable") from error
+            if size != (written := manifest.section(group).integer(name, minimum=0)):
+                raise damaged(path, f"it has {size:,} bytes where {written:,} were written")
+        return arrays
 
-def _open_group(folder: Path, manifest: JsonObject, group: str) -> dict[str, StoredArray]:
-    sizes = manifest.section(group)
-    arrays = {}
-    for name in sizes:
+
+def tensor_names(folder: Path, manifest: JsonObject, group: str) -> list[str]:
+    for name in (names := list(manifest.section(group))):
         if not _TENSOR_NAME.fullmatch(name):
             raise damaged(folder / MANIFEST_FILE, f"{name!r} is not a tensor's name")
-        path = folder / group / name
-        try:
-            arrays[name] = StoredArray(path)
-            size = arrays[name].bytes_on_disk()
-        except OSError as error:
-            raise damaged(path, f"its file {Path(error.filename).name} is missing") from error
-        except ValueError as error:
-            raise damaged(path, "its zarr.json is missing or unreadable") from error
-        if size != (written := sizes.integer(name, minimum=0)):
-            raise damaged(path, f"it has {size:,} bytes where {written:,} were written")
-    return arrays
+    return names
 
 
 def damaged(path: Path, cause: str) -> CheckpointError:

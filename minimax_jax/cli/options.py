@@ -16,7 +16,9 @@ from minimax_jax.config.speculation import SpeculationOptions
 
 Given = dict[str, Any]
 """Keywords from flags. One that was left out is absent, so that the library's own default applies."""
-Model = Annotated[str, typer.Argument(help="An Orbax folder, a Hugging Face folder or a Hub id.", show_default=False)]
+Model = Annotated[
+    str, typer.Argument(help="An Orbax folder or bucket, a Hugging Face folder or a Hub id.", show_default=False)
+]
 
 
 class Flags:

@@ -226,17 +226,12 @@ def log_capacity(
 
 def _activation_bytes(model: MiniMax, limits: Limits) -> int:
     """A generous estimate of a step's temporaries: its widest activations, its logits, and room to spare."""
-    config = model.config
-    mixer = 8 * config.num_heads * config.head_dim // ways(model.mesh, "heads")
-    experts = (
-        4 * config.experts_per_token * (config.hidden_size + config.expert_width // ways(model.mesh, "expert_width"))
-    )
-    activations = limits.max_num_batched_tokens * (
-        4 * config.hidden_size + max(mixer, experts, 4 * config.dense_width // ways(model.mesh, "heads"))
-    )
-    # The other groups' tokens pass through the experts alone.
-    others = (ways(model.mesh, "batch") - 1) * limits.max_num_batched_tokens
-    activations += others * (experts // 4 + 2 * config.hidden_size)
+    config, groups, size = model.config, ways(model.mesh, "batch"), ways(model.mesh, "heads")
+    mixer, dense = 8 * config.num_heads * config.head_dim // size, 4 * config.dense_width // size
+    choice = config.hidden_size + config.expert_width // ways(model.mesh, "expert_width")
+    # Any device's experts may get every group's tokens, which are also held on their way in and out.
+    experts = max(4, groups) * config.experts_per_token * choice + 2 * (groups - 1) * config.hidden_size
+    activations = limits.max_num_batched_tokens * (4 * config.hidden_size + max(mixer, experts, dense))
     return 4 * (activations + 8 * limits.max_num_seqs * config.vocab_size) + 2**29
 
 

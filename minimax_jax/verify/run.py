@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 
 from convert.config.model import Mixer
-from convert.io.files import StrPath
+from convert.io.files import StrPath, is_bucket
 from minimax_jax.config.engine import Limits, LoadOptions
 from minimax_jax.engine.sizing import DoesNotFit
 from minimax_jax.errors import InputError, check_integer
@@ -49,6 +49,8 @@ def run_checks(
     if against_transformers:
         outside.check_available(options)
     request_memory_pool(engine.gpu_memory_utilization)
+    if against_transformers and is_bucket(path):
+        raise InputError(f"transformers cannot read from a bucket. Copy {path} to this machine.")
     prepared = prepare(path, dataclasses.replace(options, language_model_only=True), layers=layers)
     config = prepared.source.config
     if layers and layers > config.num_layers:

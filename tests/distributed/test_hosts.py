@@ -12,7 +12,7 @@ import pytest
 
 from convert import convert_checkpoint
 from minimax_jax import LLM, InputError, SamplingParams
-from tests import tiny_drafts, tiny_vision
+from tests import bucket, tiny_drafts, tiny_vision
 from tests.distributed.worker import use
 from tests.support import exhaustive, small_llm
 
@@ -97,6 +97,27 @@ def test_two_processes_generate_what_one_device_does_and_compile_it_once(
     assert again[0]["tokens"] == expected["tokens"]
     assert [(each["compiled"], each["hits"] > 5) for each in again] == [(0, True)] * 2
     assert follower["compiled"] > 5
+
+
+@pytest.mark.slow
+def test_two_processes_as_two_groups_each_read_their_own_experts_from_a_bucket(
+    checkpoint, start, coordinator, tmp_path
+):
+    folder = convert_checkpoint(checkpoint("m2"), tmp_path / "bucket" / "m2")
+    options = {"coordinator": coordinator, "num_processes": 2, "data_parallel_size": 2}
+    with bucket.serving(folder.parent) as (first, log), bucket.serving(folder.parent) as (second, other_log):
+        processes = [
+            start("script", url, json.dumps(options | {"process_id": at}), XDG_CACHE_HOME=str(tmp_path), **variables)
+            for at, (url, variables) in enumerate([("s3://models/m2", first), ("gs://models/m2", second)])
+        ]
+        expected, results = use(small_llm(folder)), [finish(process) for process in processes]
+    assert [code for code, _, _ in results] == [0, 0], results
+    leader = json.loads(results[0][1].splitlines()[-1])
+    assert (leader["tokens"], leader["best"]) == (expected["tokens"], expected["best"])
+    np.testing.assert_allclose(leader["logits"], expected["logits"], atol=1e-4)
+    experts = sum(path.stat().st_size for path in folder.glob("state/*.experts.*/c.*"))
+    for each in (log, other_log):
+        assert 0.5 <= sum(size for key, size, _ in each if ".experts." in key and "/c." in key) / experts < 0.52
 
 
 def test_the_command_prints_the_reply_in_process_0_alone(generate, checkpoint):

@@ -18,7 +18,12 @@ def use(llm):
     """Every kind of program: prefill, decode, the penalties' history, and the scoring of a prompt."""
     prompts = random_prompts([70, 5, 33])
     params = [greedy(10), greedy(10, repetition_penalty=1.5), SamplingParams(seed=1, max_tokens=10, ignore_eos=True)]
-    return {"tokens": token_ids(llm.generate(prompts, params)), "logits": llm.logits(list(range(9)))[:, :8].tolist()}
+    scored = llm.generate(prompts[1:], greedy(1, prompt_logprobs=1))
+    return {
+        "best": [list(map(list, each.prompt_logprobs[1:])) for each in scored],
+        "tokens": token_ids(llm.generate(prompts, params)),
+        "logits": llm.logits(list(range(9)))[:, :8].tolist(),
+    }
 
 
 def script(model, options):

@@ -66,7 +66,7 @@ def dspark(layers=(3, 17, 31, 45, 59), depth=5):
     return DRAFTS["dspark"] | {"method": "dspark", "text_config": DRAFTS["dspark"]["text_config"] | sizes}
 
 
-def deploy(raw_config, count, gpu="h100", quantize=None, draft=None, **limits):
+def deploy(raw_config, count, gpu="h100", quantize=None, draft=None, groups=1, **limits):
     """`draft` is a draft's config, with its `method`."""
     config, speculation = parse_config(raw_config), None
     with tempfile.NamedTemporaryFile("w", suffix=".json") as file:
@@ -79,7 +79,7 @@ def deploy(raw_config, count, gpu="h100", quantize=None, draft=None, **limits):
         tensors=expected_tensors(config),
         gpu_name=gpu,
         quantize=quantize,
-        options=LoadOptions(tensor_parallel_size=count),
+        options=LoadOptions(tensor_parallel_size=count, data_parallel_size=groups),
         limits=Limits(**limits),
         speculation=speculation,
     )

@@ -54,6 +54,15 @@ def test_a_decode_step_is_as_planned(config, count, quantize, collectives, recor
 
 @pytest.mark.h100
 @pytest.mark.usefixtures("_compiler")
+def test_groups_add_one_gather_and_one_reduce_scatter_to_a_layer():
+    deployment = deploy(m3("m3", schedule=[0, 1, 1]), 4, groups=4)
+    step = compile_step(deployment, "decode")
+    assert faults(step, make_plan(deployment), layers=3) == []
+    assert step.collectives == {"all-reduce": 3 * 2 + 1, "all-gather": 3 + 1, "reduce-scatter": 3}
+
+
+@pytest.mark.h100
+@pytest.mark.usefixtures("_compiler")
 def test_the_tower_takes_the_largest_image_within_the_plan(record_property):
     deployment = deploy(m3("m3"), 8, "h200")
     step = compile_step(deployment, "encode")

@@ -4,6 +4,7 @@ import jax
 import pytest
 
 from minimax_jax.planning import toolchain
+from minimax_jax.planning.layouts import compare_layouts
 from minimax_jax.planning.plan import make_plan
 from tests import tiny
 from tests.planning.released import M1, M2, deploy, m3
@@ -95,6 +96,35 @@ def test_what_does_not_fit_is_told_what_would(plan):
         assert json.loads(plan(M1, "--tensor-parallel-size", 8, *flags, "--json")[1])["fits"]
 
 
+def test_groups_give_m3_on_16_gpus_three_times_the_room(command):
+    found = json.loads(command("plan", config := shared("configs/MiniMax-M3.json"), "--num-gpus", 16, "--json")[1])
+    by_groups = {each["data_parallel_size"]: each for each in found["layouts"]}
+    assert list(by_groups) == [4, 2, 1, 8, 16]
+    assert found["kv_tokens"] == by_groups[4]["kv_tokens"] > 3 * by_groups[1]["kv_tokens"] > 0 == by_groups[16]["batch"]
+    assert found["command"] == f"minimax-jax serve {config} --data-parallel-size 4 --tensor-parallel-size 4"
+
+
+def test_six_gpus_share_out_256_experts_and_the_floors_are_those_worked_by_hand():
+    best, other = compare_layouts(deploy(M2, 1), 6)
+    assert [(each.data_parallel_size, each.tensor_parallel_size) for each in (best, other)] == [(3, 2), (6, 1)]
+    assert deploy(M2, 2, groups=3).model.layers[0].block_sparse_moe.experts.w1.weight.shape[0] == 6 * 43
+    hidden = best.batch // 3 * 3072 * 2
+    sums, gather_and_scatter = 2 * 2 * hidden / 2, 2 * 3 * hidden * 5 / 6
+    assert best.interconnect_milliseconds == pytest.approx(62 * (sums + gather_and_scatter) / 450e6, abs=1e-3)
+
+
+def test_the_command_for_the_best_layout_keeps_the_options(plan):
+    flags = ["--max-model-len", 999, "--no-enable-prefix-caching", "--dtype", "float16"]
+    code, out, _ = plan(tiny.MODELS["m2"] | {"intermediate_size": 64}, "--num-gpus", 3, "--quantize", "int4", *flags)
+    convert, serve = out.splitlines()[-1].split(" && ")
+    assert (code, "as 3 groups of 1" in out) == (0, True)
+    assert convert.endswith("config.json model-int4 --quantize int4")
+    assert serve == (
+        "minimax-jax serve model-int4 --dtype float16 --max-model-len 999 --no-enable-prefix-caching "
+        "--data-parallel-size 3 --tensor-parallel-size 1"
+    )
+
+
 def test_a_context_that_does_not_fit_is_told_what_would():
     found = make_plan(deploy(m3(), 8, max_model_len=550_000))
     offers = {each.flags: each.max_model_len for each in found.alternatives}
@@ -108,6 +138,8 @@ def test_a_context_that_does_not_fit_is_told_what_would():
     [
         (tiny.MODELS["m2"], ["--gpu", "h1000"], "gpu must be one of h100, h200"),
         (tiny.MODELS["m2"], ["--tensor-parallel-size", 3], "tensor_parallel_size can be 1, 2, 4, 8"),
+        (tiny.MODELS["m2"], ["--num-gpus", 4, "--data-parallel-size", 2], "leave --data-parallel-size out"),
+        (tiny.MODELS["m2"], ["--num-gpus", 4, "--expert-parallel-size", 3], "does not split over 4 GPUs"),
         (tiny.MODELS["m2"], ["--quantize", "int3"], "quantize must be one of fp8, int4"),
         (tiny.MODELS["m2"], ["--gpu", "mi300x", "--compile"], "Only NVIDIA's GPUs"),
         (tiny.MODELS["m2"], ["--gpu", "a100", "--kernels", "pallas"], "kernels='pallas' cannot run"),

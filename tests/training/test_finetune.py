@@ -50,6 +50,20 @@ def test_a_progress_line_gives_the_means_since_the_last(monkeypatch):
     assert lines == ["Step 1 of 3: loss 9.0000, 1 tokens/s", "Step 3 of 3: loss 2.0000, 30 tokens/s"]
 
 
+@pytest.mark.slow
+def test_three_groups_train_as_one_device_does_on_three_batches_a_step(base, texts, tmp_path):
+    recipe = {"steps": 2, "full": True, "batch_tokens": 64, "dtype": "float32", "tensor_parallel_size": 1}
+    alone = finetune(base, texts, tmp_path / "alone", accumulation=3, **recipe)
+    grouped = finetune(base, texts, tmp_path / "grouped", data_parallel_size=3, **recipe)
+    assert grouped.losses == pytest.approx(alone.losses, abs=1e-5)
+    assert grouped.held_out_losses == pytest.approx(alone.held_out_losses, abs=1e-5)
+    found, expected, before = map(weights, (grouped.path, alone.path, base))
+    for name in expected:
+        assert np.linalg.norm(found[name] - expected[name]) <= 0.01 * np.linalg.norm(expected[name] - before[name]), (
+            name
+        )
+
+
 def test_the_command_teaches_an_fp8_model_and_other_commands_take_the_result(
     checkpoint, facts, tmp_path, command, monkeypatch
 ):
