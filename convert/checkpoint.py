@@ -22,6 +22,7 @@ from convert.hf.shards import read_headers
 from convert.hf.weights import HuggingFaceWeights, check_before_download
 from convert.io.files import StrPath, is_bucket
 from convert.lora.adapters import AdaptedWeights
+from convert.lora.peft import PEFT_CONFIG, PeftAdapter, is_peft, read_peft_config
 from convert.orbax.buckets import Bucket, BucketWeights
 from convert.orbax.identity import tensor_checksums
 from convert.orbax.reading import MANIFEST_FILE, OrbaxWeights, check_small_files, is_orbax, read_manifest
@@ -117,6 +118,8 @@ def inspect_checkpoint(
         released = HuggingFaceWeights(headers.tensors, config)
         config = with_checked_vision(config, released.set_aside)
         return Checkpoint(config, read_generation_config(folder), folder, released, headers.download)
+    if is_peft(folder):
+        return _open_peft(folder)
     # The manifest comes first, since a newer format may have a config that this version would misjudge.
     manifest = read_manifest(folder) if is_orbax(folder) else None
     if manifest is not None:
@@ -134,6 +137,43 @@ def inspect_checkpoint(
     return Checkpoint(with_checked_vision(config, weights.set_aside), read_generation_config(folder), folder, weights)
 
 
+def _open_peft(folder: Path) -> Checkpoint:
+    """peft records only its base's name, so any model of the right sizes is taken for that."""
+    settings = read_peft_config(folder)
+    name, revision = settings.get("base_model_name_or_path"), settings.get("revision", "") or None
+    try:
+        if is_peft(Path(name)):
+            raise CheckpointError(f"{name} is an adapter too.")
+        base = open_checkpoint(name, revision=None if os.path.isdir(name) else revision)
+        if isinstance(base._weights, AdaptedWeights):
+            raise CheckpointError(f"{name} is an adapter too.")
+    except CheckpointError as error:
+        raise CheckpointError(
+            f"{folder} is an adapter, and its base model cannot be used. {error} Give that model's folder or Hub id "
+            f"as base_model_name_or_path in {PEFT_CONFIG}."
+        ) from error
+    adapter = PeftAdapter(folder, settings, base.config)
+    return replace(base, _weights=AdaptedWeights(base._weights, adapter, base.config, place_of(name, base.folder)))
+
+
+def place_of(source: StrPath, folder: Path) -> str:
+    """What opens a checkpoint from anywhere. A Hub id gains the commit that its `folder` is named after."""
+    if is_bucket(source):
+        return source
+    path = Path(os.path.expanduser(source))
+    return str(path.resolve()) if os.path.isdir(path) else f"{os.fspath(source)}@{folder.name}"
+
+
+def open_place(place: str) -> Checkpoint:
+    return open_checkpoint(split_place(place)[0], revision=split_place(place)[1])
+
+
+def split_place(place: str) -> tuple[str, str | None]:
+    """Into a source and a revision."""
+    name, _, commit = (place, "", "") if os.path.isabs(place) or is_bucket(place) else place.partition("@")
+    return name, commit or None
+
+
 def _open_base(folder: StrPath, described: JsonObject) -> tuple[Weights, str]:
     """The model that an adapter was trained on, from the first place that has it, and that place."""
     places = described.get("places")
@@ -141,12 +181,11 @@ def _open_base(folder: StrPath, described: JsonObject) -> tuple[Weights, str]:
         raise described.invalid("places", "must be a list of paths or Hub ids")
     for place in places:
         place = _beside(folder, place) if place.startswith((".", "/")) else place
-        name, _, commit = (place, "", "") if os.path.isabs(place) or is_bucket(place) else place.partition("@")
         try:
             found = Bucket(place).folder if is_bucket(place) else Path(place)
-            if is_orbax(found) and "base" in read_manifest(found):
+            if is_peft(found) or (is_orbax(found) and "base" in read_manifest(found)):
                 raise CheckpointError(f"{place} is an adapter too.")
-            base = open_checkpoint(name, revision=commit or None)._weights
+            base = open_place(place)._weights
             if not (difference := _difference(base, described, folder)):
                 return base, place
             cause = f"{place} has other weights than those it was trained on: {difference}."

@@ -7,8 +7,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from convert.checkpoint import open_checkpoint
+from convert.checkpoint import Checkpoint, open_checkpoint, split_place
 from convert.config.model import ModelConfig
+from convert.errors import CheckpointError
 from convert.hf.bundled import bundled_bytes, copy_bundled, find_bundled
 from convert.hf.code import without_missing_code
 from convert.hf.files import CONFIG_FILE
@@ -25,6 +26,7 @@ from convert.io.staging import (
 )
 from convert.io.workers import Progress, workers
 from convert.lora.adapters import AdaptedWeights
+from convert.lora.peft import peft_files
 from convert.orbax.buckets import Bucket
 from convert.orbax.reading import check_bundled_files
 from convert.tensors.names import full_name, is_stacked
@@ -52,18 +54,26 @@ class _Released(NamedTuple):
 
 
 def export_checkpoint(
-    source: StrPath, destination: StrPath, *, revision: str | None = None, progress: Progress | None = None
+    source: StrPath,
+    destination: StrPath,
+    *,
+    revision: str | None = None,
+    progress: Progress | None = None,
+    peft: bool = False,
 ) -> Path:
     """Writes a checkpoint as a Hugging Face folder, with any adapter merged, and returns its path.
 
     With no adapter, every tensor comes back bit for bit. The destination must not exist, and appears only when it is
     whole. `progress` is called with the bytes written so far and the total.
+    With `peft`, an adapter is written alone, as peft has it.
     """
     destination, report = resolve_destination(destination), progress or (lambda done, total: None)
     with writing_to(destination):
         check_destination(destination)
         remove_abandoned(destination)
     checkpoint = open_checkpoint(source, revision=revision)
+    if peft:
+        return _export_adapter(checkpoint, source, destination)
     if isinstance(checkpoint._weights, AdaptedWeights):
         checkpoint = merged(checkpoint, "Merging the adapter")
     weights = checkpoint._weights
@@ -90,6 +100,16 @@ def export_checkpoint(
             write_durably(folder / name, contents)
         copy_bundled(bundled, folder)
         report(done, total)
+    return destination
+
+
+def _export_adapter(checkpoint: Checkpoint, source: StrPath, destination: Path) -> Path:
+    if not isinstance(weights := checkpoint._weights, AdaptedWeights):
+        raise CheckpointError(f"{source} is a whole model, and has no adapter to give peft. Leave that option out.")
+    with staged(destination) as folder:
+        folder.mkdir()
+        for name, contents in peft_files(weights.adapter, checkpoint.config, *split_place(weights.place)).items():
+            write_durably(folder / name, contents)
     return destination
 
 

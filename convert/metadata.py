@@ -15,6 +15,7 @@ from convert.errors import CheckpointError
 from convert.hf.files import read_config
 from convert.hf.hub import locate_settings, refuse_revision
 from convert.io.files import StrPath, is_bucket, read_json
+from convert.lora.peft import is_peft
 from convert.orbax.reading import check_small_files, is_orbax, read_manifest
 from convert.quantizing.weights import quantized_config, requantized_tensors
 from convert.tensors.repacking import Repacking
@@ -57,7 +58,7 @@ def open_metadata(source: StrPath, revision: str | None = None) -> Metadata:
 
     Where a folder has weights, their headers give the tensors. Otherwise they are those of a bfloat16 release.
     """
-    if is_bucket(source):
+    if is_bucket(source) or is_peft(Path(os.path.expanduser(source))):
         checkpoint = open_checkpoint(source, revision=revision)
         return Metadata(checkpoint.config, checkpoint.tensors, checkpoint.generation, checkpoint.folder)
     if os.path.isfile(path := Path(os.path.expanduser(source))):

@@ -2,7 +2,6 @@
 
 import json
 import logging
-import os
 from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
@@ -10,15 +9,17 @@ from typing import Any
 
 import numpy as np
 
-from convert.checkpoint import Checkpoint
+from convert.checkpoint import Checkpoint, place_of
+from convert.config.model import ModelConfig
 from convert.hf.code import read_small_files
 from convert.hf.files import CONFIG_FILE, with_quantization
-from convert.io.files import StrPath, encode_json, is_bucket
+from convert.io.files import StrPath, encode_json
 from convert.io.space import format_size
-from convert.lora.adapters import AdaptedWeights, NewAdapter
+from convert.lora.adapters import AdaptedWeights, NewAdapter, is_adapter
 from convert.lora.merging import MergedWeights
 from convert.orbax.identity import tensor_checksums
 from convert.orbax.writing import save_checkpoint
+from convert.tensors.vision import VISION
 from convert.tensors.weights import Overlay, Weights
 
 logger = logging.getLogger(__name__)
@@ -33,12 +34,15 @@ def identify(checkpoint: Checkpoint) -> dict[str, str]:
 
 
 def with_new_adapter(checkpoint: Checkpoint, source: StrPath, rank: int, seed: int) -> Checkpoint:
-    """`source` is what the checkpoint was opened by. A Hub id gains the commit that its folder is named after."""
-    local = os.path.isdir(os.path.expanduser(source))
-    place = str(checkpoint.folder.resolve()) if local else f"{os.fspath(source)}@{checkpoint.folder.name}"
-    place = source if is_bucket(source) else place
+    """`source` is what the checkpoint was opened by."""
+    place = place_of(source, checkpoint.folder)
     adapter = NewAdapter(checkpoint.config, rank, seed)
     return replace(checkpoint, _weights=AdaptedWeights(checkpoint._weights, adapter, checkpoint.config, place))
+
+
+def without_adapter(checkpoint: Checkpoint) -> Checkpoint:
+    weights = checkpoint._weights
+    return replace(checkpoint, _weights=weights.base) if isinstance(weights, AdaptedWeights) else checkpoint
 
 
 def merged(checkpoint: Checkpoint, reason: str) -> Checkpoint:
@@ -78,6 +82,29 @@ def save_tuned(
     else:
         files[CONFIG_FILE] = _with_dtype(files[CONFIG_FILE], np.dtype(dtypes["embed_tokens.weight"]).name)
         save_checkpoint(destination, Overlay(trained, weights, dtypes), files)
+
+
+def save_adapter(destination: Path, checkpoint: Checkpoint, place: str, factors: Mapping[str, Any]) -> None:
+    """For the checkpoint that `place` opens, or for its base if that is an adapter."""
+    weights, base = checkpoint._weights, without_adapter(checkpoint)
+    place = weights.place if isinstance(weights, AdaptedWeights) else place
+    adapted = replace(base, _weights=AdaptedWeights(base._weights, Overlay(factors), base.config, place))
+    save_tuned(adapted, identify(base), factors, {}, destination)
+
+
+def save_whole(
+    destination: Path,
+    config: ModelConfig,
+    arrays: Mapping[str, Any],
+    base: Checkpoint | None,
+    files: Mapping[str, bytes],
+    dtype: str,
+) -> None:
+    """`arrays` have the names of a loaded model's, and any adapter among them is merged. `base` has all the rest."""
+    weights: Weights = Overlay(arrays, base._weights if base else None, aside=VISION)
+    if any(map(is_adapter, arrays)):
+        weights, files = MergedWeights(weights, config), with_quantization(files, None)
+    save_checkpoint(destination, weights, {**files, CONFIG_FILE: _with_dtype(files[CONFIG_FILE], dtype)})
 
 
 def _with_dtype(config: bytes, dtype: str) -> bytes:

@@ -6,11 +6,13 @@ from minimax_jax.engine.sampler import sample
 from minimax_jax.errors import InputError
 from minimax_jax.functional import Cache, decode_step, generate, init_cache, prefill
 from minimax_jax.llm import LLM
+from minimax_jax.loading.fresh import add_lora, init
 from minimax_jax.loading.prepare import load
-from minimax_jax.model.stack import MiniMax
+from minimax_jax.loading.saving import save
+from minimax_jax.model.stack import MiniMax, intermediates
 from minimax_jax.multimodal.embedding import embed_media
 from minimax_jax.outputs import CompletionOutput, Logprob, RequestOutput
-from minimax_jax.training.objective import loss
+from minimax_jax.training.objective import loss, token_logprobs
 from minimax_jax.training.run import FinetuneResult, TrainingStep, finetune
 
 __all__ = [
@@ -26,13 +28,18 @@ __all__ = [
     "SamplingParams",
     "StructuredOutputsParams",
     "TrainingStep",
+    "add_lora",
     "decode_step",
     "embed_media",
     "finetune",
     "generate",
+    "init",
     "init_cache",
+    "intermediates",
     "load",
     "loss",
     "prefill",
     "sample",
+    "save",
+    "token_logprobs",
 ]

@@ -20,8 +20,9 @@ from minimax_jax.engine.sampler import NO_TOKEN, Options, choose
 from minimax_jax.errors import InputError, check_integer, check_token_ids, known
 from minimax_jax.model.batch import Batch
 from minimax_jax.model.cache import LayerCaches, allocate, describe_caches, pages_for
-from minimax_jax.model.sharding import by_group, sharding, ways
-from minimax_jax.model.stack import Media, MiniMax, forward, whole_logits, with_media
+from minimax_jax.model.sequences import Media, with_media
+from minimax_jax.model.sharding import by_group, own_mesh, sharding, ways
+from minimax_jax.model.stack import MiniMax, forward, whole_logits
 from pallas_kernels.attention.packing import Packing
 
 Logits = Float32[Array, "batch vocab"]
@@ -41,6 +42,7 @@ class Cache:
     max_length: int = field(metadata={"static": True})
 
 
+@own_mesh()
 def init_cache(model: MiniMax, batch_size: int, max_length: int, *, kv_cache_dtype: DTypeLike = "auto") -> Cache:
     """An empty cache for `batch_size` sequences of up to `max_length` tokens, sharded like the model."""
     check_integer("batch_size", batch_size, least=1)
@@ -59,6 +61,7 @@ def init_cache(model: MiniMax, batch_size: int, max_length: int, *, kv_cache_dty
     return Cache(allocate(jax.tree.map(for_each_row, row)), allocate(lengths), max_length)
 
 
+@own_mesh()
 def prefill(
     model: MiniMax,
     cache: Cache,
@@ -76,6 +79,7 @@ def prefill(
     return _extend(model, cache, tokens, lengths, media, decode=False)
 
 
+@own_mesh()
 def decode_step(model: MiniMax, cache: Cache, tokens: Int[ArrayLike, " batch"]) -> tuple[Logits, Cache]:
     """Append one token to each row, and return the logits that follow it, as `prefill` does."""
     check_token_ids("tokens", tokens, ndim=1, vocab_size=model.config.vocab_size)
@@ -86,6 +90,7 @@ def decode_step(model: MiniMax, cache: Cache, tokens: Int[ArrayLike, " batch"]) 
     return _extend(model, cache, tokens[:, None], ones, decode=True)
 
 
+@own_mesh()
 def generate(
     model: MiniMax,
     tokens: Int[ArrayLike, "batch length"],
@@ -131,7 +136,9 @@ def _extend(
     sound &= (lengths >= 0) & (lengths <= width) & (cache.lengths + lengths <= cache.max_length)
     lengths = jnp.where(sound, lengths, 0)
 
-    batch = with_media(model, by_group(model.mesh, describe)(tokens, lengths, cache.lengths), media, tokens.shape)
+    batch = with_media(
+        model.config, by_group(model.mesh, describe)(tokens, lengths, cache.lengths), media, tokens.shape
+    )
     hidden, pools = forward(model, batch, jax.tree.map(lambda x: lax.collapse(x, 0, 2), cache.layers))
     layers = jax.tree.map(lambda pool, before: pool.reshape(before.shape), pools, cache.layers)
     logits = model.vocabulary.mask(whole_logits(model, by_group(model.mesh, Batch.last_of)(batch, hidden)))

@@ -17,19 +17,22 @@ from minimax_jax.chat.parser import parse_reply
 from minimax_jax.chat.template import with_endings
 from minimax_jax.chat.turn import Turn
 from minimax_jax.config.declaring import takes
-from minimax_jax.config.engine import HostOptions, Limits, LoadOptions, RequestOptions, SourceOptions
+from minimax_jax.config.engine import HostOptions, Limits, LoadOptions, RequestOptions, RolloutOptions, SourceOptions
 from minimax_jax.config.media import MediaOptions
 from minimax_jax.config.sampling import SamplingParams
 from minimax_jax.config.speculation import SpeculationOptions
 from minimax_jax.config.vllm import VllmOptions
-from minimax_jax.distributed import join
+from minimax_jax.distributed import ALONE, join
 from minimax_jax.engine.core import Engine
 from minimax_jax.engine.requests import Prompt, Request, Requests
 from minimax_jax.engine.sizing import log_capacity
 from minimax_jax.engine.stream import TextStream
-from minimax_jax.errors import InputError
-from minimax_jax.loading.prepare import prepare
+from minimax_jax.errors import InputError, check_choice
+from minimax_jax.loading.prepare import PreparedModel, prepare
+from minimax_jax.loading.sharing import described, prepare_shared, take_weights
 from minimax_jax.loading.tokenizers import read_template
+from minimax_jax.model.sharding import own_mesh
+from minimax_jax.model.stack import MiniMax
 from minimax_jax.outputs import RequestOutput, SpecDecodingStats
 from minimax_jax.runtime import enable_compilation_cache, request_memory_pool
 
@@ -42,27 +45,45 @@ class LLM:
     """A model behind a continuously batching engine. Use it from one thread at a time."""
 
     @takes(
-        LoadOptions, SourceOptions, Limits, MediaOptions, SpeculationOptions, RequestOptions, HostOptions, VllmOptions
+        LoadOptions,
+        SourceOptions,
+        Limits,
+        MediaOptions,
+        SpeculationOptions,
+        RequestOptions,
+        RolloutOptions,
+        HostOptions,
+        VllmOptions,
     )
-    def __init__(self, model: StrPath, **options: Any) -> None:
-        """`model` is an Orbax folder, a Hugging Face folder or a Hub id."""
+    @own_mesh()
+    def __init__(self, model: StrPath | MiniMax, **options: Any) -> None:
+        """`model` is an Orbax folder, a Hugging Face folder, a Hub id, or a loaded model whose weights it shares."""
         loading, limits, seed = LoadOptions.among(options), Limits.among(options), RequestOptions.among(options).seed
         media = MediaOptions.among(options)
         VllmOptions.among(options).log()
         (speculation := SpeculationOptions.among(options)).log()
         pool_fraction = request_memory_pool(limits.gpu_memory_utilization)
         enable_compilation_cache()
-        hosts = join(HostOptions.among(options))
+        routed_experts, speculative = RolloutOptions.among(options).enable_return_routed_experts, speculation.parse()
+        if routed_experts and speculative:
+            raise InputError("enable_return_routed_experts does not work with speculative_config. Leave one out.")
+        self._hosts = hosts = join(HostOptions() if isinstance(model, MiniMax) else HostOptions.among(options))
         with hosts.together():
-            prepared = prepare(
-                model, loading, limits, hosts, files=SourceOptions.among(options), speculative=speculation.parse()
-            )
+            prepared: PreparedModel
+            if isinstance(model, MiniMax):
+                prepared = prepare_shared(model, options, limits, speculative)
+            else:
+                files = SourceOptions.among(options)
+                prepared = prepare(
+                    model, loading, limits, hosts, None, files, speculative, routed_experts=routed_experts
+                )
             source, tokenizer, capacity = prepared.source, prepared.tokenizer, prepared.capacity
             assert capacity is not None
             self._requests = Requests(prepared.config, source.generation, capacity, tokenizer, seed, media)
             self._request_ids = map(str, itertools.count())
             self._check_before_loading()
 
+            self._described = prepared.describe()
             module = prepared.load(for_engine=True, compile_ahead=self._compiles_ahead())
             self._requests.vocabulary = module.vocabulary
             log_capacity(module, limits, capacity, pool_fraction, prepared.proposer)
@@ -93,8 +114,10 @@ class LLM:
         """The settings in the checkpoint's `generation_config.json`, which apply when a call gives none."""
         return self._requests.default_params()
 
+    @own_mesh()
     def warm_up(self) -> None:
         """Compile every step now, so that no request waits for the compiler. Otherwise each compiles on first use."""
+        self._engine.check_awake()
         self._engine.runner.warm_up()
 
     def reset_prefix_cache(self) -> None:
@@ -102,6 +125,28 @@ class LLM:
         for scheduler in self._engine.schedulers:
             scheduler.allocator.forget_prefixes()
         self._engine.runner.forget_media()
+
+    @own_mesh()
+    def update_weights(self, model: MiniMax) -> None:
+        """Go on with this model's weights, from any mesh. Nothing is compiled, and no old prefix stays cached."""
+        if self._hosts is not ALONE:
+            raise InputError("update_weights is for an LLM on one host. Save the model, and start the hosts again.")
+        take_weights(updated := described(self._described), model)
+        self._engine.take_weights(updated)
+
+    def sleep(self, level: int = 1) -> None:
+        """Give the cache's memory back. The weights stay at either `level`, since a trainer may share them."""
+        if level not in (1, 2):
+            raise InputError(f"level must be 1 or 2, not {level!r}.")
+        self._engine.sleep()
+
+    @own_mesh()
+    def wake_up(self, tags: Sequence[str] | None = None) -> None:
+        """Take that memory again, unless `tags` leaves out "kv_cache"."""
+        for tag in tags or ():
+            check_choice("A tag", tag, ("weights", "kv_cache"))
+        if tags is None or "kv_cache" in tags:
+            self._engine.wake_up()
 
     def follow(self) -> None:
         """In a process other than 0, do this host's share of every step. It returns when process 0 ends."""

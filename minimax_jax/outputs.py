@@ -4,6 +4,9 @@ import operator
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
+import numpy as np
+from jaxtyping import Int
+
 FinishReason = Literal["stop", "length"]
 
 
@@ -33,6 +36,8 @@ class CompletionOutput:
     """The requested stop string or stop token that ended the reply, if one did."""
     message: dict[str, Any] | None = field(default=None, compare=False)
     """In a chat, the text as an OpenAI-style message, with its `content`, `reasoning_content` and `tool_calls`."""
+    routed_experts: Int[np.ndarray, "prompt+reply-1 moe_layers chosen"] | None = field(default=None, compare=False)
+    """With `enable_return_routed_experts`, those of each token that was fed."""
 
 
 @dataclass(frozen=True)

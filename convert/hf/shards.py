@@ -99,7 +99,7 @@ def read_headers(folder: Path, remote: Mapping[str, dict[str, ShardTensor]] = {}
     if weight_map is None:
         if not (remote or (folder / SINGLE_FILE).exists()):
             raise _no_weights(folder)
-        return remote[SINGLE_FILE] if remote else _read_header(folder / SINGLE_FILE)
+        return remote[SINGLE_FILE] if remote else read_header(folder / SINGLE_FILE)
 
     names_by_shard = defaultdict(list)
     for name, shard in weight_map.items():
@@ -109,7 +109,7 @@ def read_headers(folder: Path, remote: Mapping[str, dict[str, ShardTensor]] = {}
 
     tensors: dict[str, ShardTensor] = {}
     for shard, names in names_by_shard.items():
-        header = remote[shard] if shard in remote else _read_header(folder / shard)
+        header = remote[shard] if shard in remote else read_header(folder / shard)
         if absent := [name for name in names if name not in header]:
             raise CheckpointError(
                 f"{folder / shard} lacks tensors that the index places in it: {first_few(absent)}. Download both again."
@@ -131,7 +131,7 @@ def _no_weights(folder: Path) -> CheckpointError:
     return CheckpointError(f"{folder} has no weights: neither {INDEX_FILE} nor {SINGLE_FILE}. Download them.")
 
 
-def _read_header(path: Path) -> dict[str, ShardTensor]:
+def read_header(path: Path) -> dict[str, ShardTensor]:
     try:
         with path.open("rb") as file:
             start = file.read(len(LFS_POINTER))

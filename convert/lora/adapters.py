@@ -64,7 +64,7 @@ class AdaptedWeights:
     def __init__(self, base: Weights, adapter: Weights, config: ModelConfig, place: str) -> None:
         if adapter.tensors != adapter_tensors(config, adapter_rank(adapter.tensors) or 0):
             raise CheckpointError("The adapter's tensors are not those that config.json implies. Copy it again.")
-        self.base, self.adapter, self._place = base, adapter, place
+        self.base, self.adapter, self.place = base, adapter, place
         self.tensors, self.set_aside = base.tensors | adapter.tensors, base.set_aside
 
     def read(self, name: str, index: Index) -> np.ndarray:
@@ -72,10 +72,10 @@ class AdaptedWeights:
 
     def places(self, folder: Path) -> list[str]:
         """For the manifest of an adapter in `folder`, which can then be moved with its base or without it."""
-        places = [self._place]
-        if os.path.isabs(self._place):
-            places.insert(0, os.path.relpath(self._place, folder.resolve()))
-        elif "@" in self._place and not is_bucket(self._place):
+        places = [self.place]
+        if os.path.isabs(self.place):
+            places.insert(0, os.path.relpath(self.place, folder.resolve()))
+        elif "@" in self.place and not is_bucket(self.place):
             # A Hub id with its commit. The commit can vanish while the weights stay, if the history is squashed.
-            places.append(self._place.partition("@")[0])
+            places.append(self.place.partition("@")[0])
         return places

@@ -26,17 +26,22 @@ class Weights(Protocol):
 class Overlay:
     """Arrays in memory, on the host or on devices, that replace some of `base`'s tensors or add to them."""
 
-    def __init__(self, arrays: Mapping[str, Any], base: Weights | None = None, dtypes: Mapping[str, Any] = {}) -> None:
+    def __init__(
+        self, arrays: Mapping[str, Any], base: Weights | None = None, dtypes: Mapping[str, Any] = {}, aside: str = ""
+    ) -> None:
+        """Names that begin with `aside` lose that, and are among those set aside."""
         own = {name: TensorSpec(array.shape, np.dtype(dtypes.get(name, array.dtype))) for name, array in arrays.items()}
-        self.tensors = base.tensors | own if base else own
-        self.set_aside = base.set_aside if base else {}
-        self._arrays, self._base, self._copying = arrays, base, threading.Lock()
+        self.tensors, self.set_aside = (dict(base.tensors), dict(base.set_aside)) if base else ({}, {})
+        for name, spec in own.items():
+            (self.set_aside if aside and name.startswith(aside) else self.tensors)[name.removeprefix(aside)] = spec
+        self._arrays, self._base = {name.removeprefix(aside): name for name in arrays}, base
         self._on_host = functools.lru_cache(maxsize=1)(lambda name: np.array(arrays[name], own[name].dtype))
+        self._copying = threading.Lock()
 
     def read(self, name: str, index: Index) -> np.ndarray:
         if self._base is None or name in self._arrays:
             with self._copying:  # or every worker would miss the cache at once, and make a copy of its own
-                whole = self._on_host(name)
+                whole = self._on_host(self._arrays[name])
             return whole[index].copy()
         return self._base.read(name, index)
 

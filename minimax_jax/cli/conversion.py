@@ -56,10 +56,11 @@ def export(
     hub: RevisionFlag,
     source: Annotated[str, typer.Argument(help="A converted or fine-tuned model's folder.", show_default=False)],
     destination: Annotated[str, typer.Argument(help="The folder to create.", show_default=False)],
+    peft: Annotated[bool, typer.Option("--peft", help="Write an adapter alone, as peft has it.")] = False,
 ) -> None:
     """Write a model in the released Hugging Face layout, with any adapter merged."""
     with _showing("Exporting") as report:
-        path = export_checkpoint(source, destination, progress=report, **hub)
+        path = export_checkpoint(source, destination, progress=report, peft=peft, **hub)
     print(path)
 
 

@@ -9,7 +9,7 @@ from typing import Annotated
 import typer
 
 from minimax_jax.cli.options import Flags, Given, Model, expand_flags
-from minimax_jax.config.engine import LoadOptions
+from minimax_jax.config.engine import HostOptions, LoadOptions
 from minimax_jax.config.training import TrainingOptions
 from minimax_jax.training import run
 
@@ -21,8 +21,8 @@ _SECONDS_BETWEEN_LINES = 2
 @expand_flags
 def finetune(
     model: Model,
-    options: Annotated[Given, Flags(TrainingOptions, LoadOptions, without=run.FOR_INFERENCE)],
-    data: Annotated[Path, typer.Option(help='JSON Lines, each with "text" or "messages".', metavar="FILE")],
+    options: Annotated[Given, Flags(TrainingOptions, LoadOptions, HostOptions, without=run.FOR_INFERENCE)],
+    data: Annotated[Path, typer.Option(help="Texts or conversations, as JSON Lines, JSON or Parquet.", metavar="FILE")],
     output: Annotated[str, typer.Option(help="The folder to create.", metavar="DIR")],
 ) -> None:
     """Fine-tune a model, with LoRA unless --full is given. Run it again to resume."""

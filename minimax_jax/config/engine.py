@@ -102,6 +102,12 @@ class RequestOptions(Options):
 
 
 @dataclass(frozen=True, kw_only=True)
+class RolloutOptions(Options):
+    title = "Rollouts"
+    enable_return_routed_experts: bool = option(False, "Give each output the experts that its tokens chose.")
+
+
+@dataclass(frozen=True, kw_only=True)
 class HostOptions(Options):
     title = "Several hosts"
     coordinator: str | None = option(None, "HOST:PORT of process 0, the same for all.")

@@ -25,6 +25,9 @@ logger = logging.getLogger(__name__)
 class Hosts:
     """One process, alone."""
 
+    leads = True
+    """Whether this is process 0."""
+
     def together(self) -> contextlib.AbstractContextManager[None]:
         """For work that no process can leave without the others hanging. An error in it ends them too."""
         return contextlib.nullcontext()
@@ -55,7 +58,7 @@ ALONE = Hosts()
 
 class Cluster(Hosts):
     def __init__(self, links: Links) -> None:
-        self.links = links
+        self.links, self.leads = links, not links.process_id
 
     @contextlib.contextmanager
     def together(self) -> Iterator[None]:

@@ -45,7 +45,7 @@ def join(options: HostOptions) -> Hosts:
     if num_processes == 1:
         return ALONE
     if jax.distributed.is_initialized() or xla_bridge.backends_are_initialized():
-        raise InputError("JAX has already started. An LLM on several hosts must come before any other use of it.")
+        raise InputError("JAX has already started. Several hosts must be joined before any other use of it.")
     if not process_id:
         _check_can_listen(host, port)
 

@@ -11,9 +11,10 @@ from jaxtyping import Float32
 from minimax_jax.distributed import ALONE, Hosts
 from minimax_jax.engine.allocator import Allocator
 from minimax_jax.engine.balancer import Balancer
+from minimax_jax.engine.routed_experts import RoutedExperts
 from minimax_jax.engine.sampler import NO_TOKEN
 from minimax_jax.engine.scheduler import Scheduler
-from minimax_jax.engine.sequence import Chunk, Sequence
+from minimax_jax.engine.sequence import Chunk, Fork, Sequence
 from minimax_jax.engine.sizing import Capacity
 from minimax_jax.engine.speculation.policy import Policy
 from minimax_jax.engine.speculation.proposer import Proposer
@@ -21,6 +22,8 @@ from minimax_jax.engine.worker.buckets import Bucket
 from minimax_jax.engine.worker.packing import locate
 from minimax_jax.engine.worker.runner import Outputs, Runner
 from minimax_jax.engine.worker.steps import REJECTED, Scores
+from minimax_jax.errors import InputError
+from minimax_jax.model.sharding import own_mesh
 from minimax_jax.model.stack import MiniMax
 from minimax_jax.outputs import Logprob, TokenLogprobs
 from minimax_jax.progress import progress_bar
@@ -34,6 +37,10 @@ class _Launched(NamedTuple):
     chunks: list[Chunk]
     outputs: Outputs
     bucket: Bucket
+    forks: list[list[Fork]]
+    """By group."""
+    pages: list[list[int]]
+    """Those of each chunk's sequence, which may have given them up since."""
 
 
 class Engine:
@@ -64,7 +71,10 @@ class Engine:
         self.balancer = Balancer(self.schedulers)
         self.launches_past_drafts = not is_host(model.mesh)
         """A CPU pays for a wide step even if the last has left no draft, so there it is better to look first."""
-        self._fetch = hosts.fetch
+        self.asleep, self._fetch, self._proposer = False, hosts.fetch, proposer
+        self._experts = (
+            RoutedExperts(model.config, self.runner.groups, capacity.pages) if capacity.routed_experts else None
+        )
         self._unread: _Launched | None = None
 
     def finish(self, sequences: list[Sequence], *, show_progress: bool = False) -> None:
@@ -96,8 +106,39 @@ class Engine:
         if self._unread:
             self._results(self._unread.outputs)
 
+    def take_weights(self, model: MiniMax) -> None:
+        self.start_afresh()
+        self.runner.programs.take_weights(model, self._proposer)
+
+    def sleep(self) -> None:
+        if not self.asleep:
+            self.start_afresh()
+            self.runner.sleep()
+        self.asleep = True
+
+    def wake_up(self) -> None:
+        self.runner.wake_up()
+        self.asleep = False
+
+    def start_afresh(self) -> None:
+        """Forget all that has been computed. Unfinished sequences go on from the tokens that the host has read."""
+        self.wait()
+        self._forget_steps()
+        self.runner.forget_media()
+
+    def check_awake(self) -> None:
+        if self.asleep:
+            raise InputError("The engine is asleep. Call wake_up() first.")
+
+    def _forget_steps(self) -> None:
+        self._unread = None
+        for scheduler in self.schedulers:
+            scheduler.start_afresh()
+
+    @own_mesh()
     def step(self) -> list[Sequence]:
         """One pass over the weights, for chunks of prompts and every decoding sequence. Returns those that gained."""
+        self.check_awake()
         try:
             before, self._unread, gained = self._unread, None, []
             if before and before.bucket.width > 1 and not self.launches_past_drafts:
@@ -109,13 +150,14 @@ class Engine:
             if chunks := [chunk for plan in plans for chunk in plan.decode + plan.prefill]:
                 decode = not any(plan.prefill for plan in plans)
                 chunks, draft_length = self.policy.plan(chunks, decode=decode) if self.policy else (chunks, 0)
-                slots = [chunk.sequence.slot for chunk in chunks]
+                slots, pages = [chunk.sequence.slot for chunk in chunks], [chunk.sequence.pages for chunk in chunks]
                 self.runner.forward(chunks, decode=decode)
                 self.balancer.launched(chunks)
                 if before and any(chunk.sequence.constraint for chunk in before.chunks):
                     # Only the sampler needs to know what may come next, so that is worked out while the model runs.
                     gained, before = gained + self._read(before), None
-                self._unread = _Launched(chunks, self.runner.sample(chunks, slots, draft_length), self.runner.bucket)
+                outputs = self.runner.sample(chunks, slots, draft_length)
+                self._unread = _Launched(chunks, outputs, self.runner.bucket, [plan.forks for plan in plans], pages)
             gained += self._read(before) if before else []
             if self._unread and all(
                 not decode and all(each.emits for each in prefill[-1:]) for _, decode, prefill in plans
@@ -123,23 +165,29 @@ class Engine:
                 # With nothing else to keep the devices busy for, a first token need not wait for the next launch.
                 gained, self._unread = gained + self._read(self._unread), None
             return gained
-        except BaseException:
+        except BaseException as error:
             # After Ctrl-C the cache may be a step ahead of the sequences. Recomputing them is always right.
-            self._unread = None
-            for scheduler in self.schedulers:
-                scheduler.start_afresh()
+            self._forget_steps()
             self.runner.recover()
+            if any(array.is_deleted() for array in self.runner.programs.weights):
+                raise InputError(
+                    "The engine's weights have been donated to a training step. Give update_weights the new model."
+                ) from error
             raise
 
     def _results(self, outputs: Outputs) -> Any:
-        return self._fetch((outputs.tokens, outputs.scores, outputs.drafts))
+        return self._fetch((outputs.tokens, outputs.scores, outputs.drafts, outputs.routed_experts))
 
     def _read(self, launched: _Launched) -> list[Sequence]:
-        (chunks, outputs, bucket), gained, width = launched, [], launched.bucket.width
-        chosen, scores, drafts = self._results(outputs)
+        (chunks, outputs, bucket, forks, pages), gained, width = launched, [], launched.bucket.width
+        chosen, scores, drafts, experts = self._results(outputs)
         tokens = chosen.reshape(-1, width).tolist()
-        for chunk, row, offset in locate(chunks, bucket):
+        if self._experts:
+            self._experts.fork(forks)
+        for (chunk, row, offset), own_pages in zip(locate(chunks, bucket), pages, strict=True):
             sequence, start, end, emits, *_ = chunk
+            if self._experts:
+                self._experts.write(chunk, own_pages, experts[offset:])
             sequence.unread -= emits
             sequence.unverified -= chunk.drafts
             if positions := sequence.unscored(end):
@@ -150,6 +198,8 @@ class Engine:
                 self._emit_all(sequence, [token for token in tokens[row] if token != REJECTED], scores, row * width)
                 if self.policy and not sequence.failure:
                     self.policy.observe(chunk, sequence.tokens[known:], [] if drafts is None else drafts[row].tolist())
+                if self._experts and sequence.finished:
+                    sequence.routed_experts = self._experts.read(chunk, own_pages)
                 gained.append(sequence)
             if sequence.finished:
                 self.balancer.remove(sequence)

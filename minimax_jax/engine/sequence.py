@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Protocol, Self
 
 import numpy as np
-from jaxtyping import Float32, UInt32
+from jaxtyping import Float32, Int, UInt32
 
 from minimax_jax.config.sampling import SamplingParams
 from minimax_jax.engine.detokenizer import ReplyText
@@ -82,6 +82,7 @@ class Sequence:
     prompt_logprobs: list[TokenLogprobs | None] | None = None
     prompt_logits: list[Float32[np.ndarray, " vocab"]] | None = None
     """If not None, the sequence is only scored: it collects the logits after each token, and has no reply."""
+    routed_experts: Int[np.ndarray, "tokens moe_layers chosen"] | None = None
     finish_reason: FinishReason | None = None
     stop_reason: int | str | None = None
     failure: Exception | None = None
@@ -156,7 +157,8 @@ class Sequence:
     def output(self, index: int) -> CompletionOutput:
         tokens, logprobs = self.generated, self.logprobs
         total = None if logprobs is None else sum(each[t].logprob for t, each in zip(tokens, logprobs, strict=True))
-        return CompletionOutput(index, self.reply.text, tokens, total, logprobs, self.finish_reason, self.stop_reason)
+        ending = self.finish_reason, self.stop_reason
+        return CompletionOutput(index, self.reply.text, tokens, total, logprobs, *ending, None, self.routed_experts)
 
 
 class Chunk(NamedTuple):

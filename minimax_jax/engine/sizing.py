@@ -45,6 +45,8 @@ class Capacity:
     max_model_len: int
     max_num_seqs: int
     max_num_batched_tokens: int
+    routed_experts: bool = False
+    """Whether its steps return them."""
 
     def granted(self, asked: Limits) -> Limits:
         return replace(asked, enable_prefix_caching=self.prefix_caching, max_model_len=self.max_model_len)

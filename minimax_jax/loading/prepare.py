@@ -5,16 +5,17 @@ import functools
 import logging
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
-from typing import Any, cast
+from pathlib import Path
+from typing import Any, Self, cast
 
 import jax
 from flax import nnx
 from jax.sharding import Mesh
 
 from convert import CheckpointError, ModelConfig
-from convert.checkpoint import Checkpoint, inspect_checkpoint
+from convert.checkpoint import Checkpoint, inspect_checkpoint, place_of
 from convert.hf.repository import downloading_to
-from convert.io.files import StrPath
+from convert.io.files import StrPath, read_file
 from convert.metadata import open_metadata
 from convert.tensors.forms import FP8_SCALE
 from convert.tensors.repacking import Repacking
@@ -34,7 +35,8 @@ from minimax_jax.loading.kernels import choose_kernels, for_device
 from minimax_jax.loading.speculation import Speculation, prepare_speculation
 from minimax_jax.loading.tokenizers import choose_tokenizer
 from minimax_jax.loading.weights import Source, load_weights, stop_tokens
-from minimax_jax.model.sharding import AnyMesh, make_mesh
+from minimax_jax.model.origin import Origin
+from minimax_jax.model.sharding import AnyMesh, make_mesh, mesh_like, own_mesh
 from minimax_jax.model.stack import MiniMax
 from minimax_jax.model.weights import Blueprint, named_weights
 from minimax_jax.runtime import request_memory_pool
@@ -59,19 +61,38 @@ class PreparedModel:
     """The number of first layers to keep. The config keeps the full depth."""
     tokenizer: Tokenizer | None = None
     speculation: Speculation | None = None
+    origin: Origin = Origin()  # noqa: RUF009
+    routed_experts: bool = False
+    """Whether its engine is to return them."""
+    mesh: Mesh | None = None
+    """If the options do not make it."""
 
     @property
     def config(self) -> ModelConfig:
         return _as_loaded(self.source.config, self.options)
 
+    def on(self, mesh: Mesh | None) -> Self:
+        """On a caller's mesh, if there is one."""
+        if mesh is None:
+            return self
+        if self.options.tensor_parallel_size or self.options.data_parallel_size > 1:
+            raise InputError("mesh takes the place of tensor_parallel_size and data_parallel_size. Leave those out.")
+        return replace(self, mesh=mesh_like(self.source.config, mesh, self.options.expert_parallel_size))
+
+    @property
+    def resident_bytes(self) -> int:
+        """Those of its weights that are on each device already."""
+        return 0
+
     def describe(self) -> MiniMax:
         config, tensors, options = self.source.config, self.source.tensors, self.options
-        mesh = make_mesh(
+        mesh = self.mesh or make_mesh(
             config, options.tensor_parallel_size, options.expert_parallel_size, None, options.data_parallel_size
         )
         model = describe_model(config, tensors, mesh, options)
         if unread := sorted(Repacking(config, tensors).tensors.keys() - named_weights(model).keys()):
             raise CheckpointError(f"The checkpoint holds {unread[0]}, which this model has no use for.")
+        model.origin = self.origin
         if self.layers:
             model.layers = nnx.List(list(model.layers)[: self.layers])
         return model
@@ -81,11 +102,14 @@ class PreparedModel:
         """What the engine holds, given the memory that is free when this is first asked."""
         if self.limits is None:
             return None
-        model, drafting = self.describe(), {"speculative_config": self.speculation and self.speculation.settings}
+        model = self.describe()
+        drafting: dict[str, Any] = {"speculative_config": self.speculation and self.speculation.settings}
+        drafting |= {"enable_return_routed_experts": self.routed_experts}
         self.hosts.agree(model.mesh, vars(self.options) | vars(self.limits) | vars(model.config) | drafting)
         share = self.limits.gpu_memory_utilization
         memory = self.hosts.least(usable_memory(model, share, request_memory_pool(share)))
-        return fit(model, self.limits, memory, self.proposer)
+        capacity = fit(model, self.limits, memory and memory + self.resident_bytes, self.proposer)
+        return replace(capacity, routed_experts=self.routed_experts)
 
     @functools.cached_property
     def proposer(self) -> Proposer | None:
@@ -101,10 +125,13 @@ class PreparedModel:
         ):
             if self.speculation and proposer:
                 self.speculation.load(proposer, model)
-            if isinstance(self.source, Checkpoint):
-                self.source.download()
-            load_weights(model, self.source, self.tokenizer, for_engine=for_engine)
+            self._fill(model, for_engine)
         return model
+
+    def _fill(self, model: MiniMax, for_engine: bool) -> None:
+        if isinstance(self.source, Checkpoint):
+            self.source.download()
+        load_weights(model, self.source, self.tokenizer, for_engine=for_engine)
 
 
 def prepare(
@@ -115,6 +142,9 @@ def prepare(
     layers: int | None = None,
     files: SourceOptions = _AS_STORED,
     speculative: SpeculativeConfig | None = None,
+    *,
+    routed_experts: bool = False,
+    mesh: Mesh | None = None,
 ) -> PreparedModel:
     """Check a checkpoint against the options, and size its engine if `limits` are given, from headers alone."""
     # Neither can be set once JAX has started, and only then is it known whether there is a GPU.
@@ -125,7 +155,7 @@ def prepare(
     options = for_device(options, jax.devices()[0].device_kind)
 
     def check(source: Source, hosts: Hosts = ALONE, *rest: Any) -> PreparedModel:
-        prepared = PreparedModel(_as_named(source, files.quantization), options, limits, hosts, layers, *rest)
+        prepared = PreparedModel(_as_named(source, files.quantization), options, limits, hosts, layers, *rest).on(mesh)
         _ = prepared.capacity or prepared.describe()
         return prepared
 
@@ -147,7 +177,13 @@ def prepare(
             f"The stop token {stop} is outside the model's {source.config.vocab_size} ids. "
             "Check that generation_config.json and the tokenizer belong to this model."
         )
-    return check(source, hosts, tokenizer, speculation)
+    return check(source, hosts, tokenizer, speculation, _origin(path, source), routed_experts)
+
+
+def _origin(path: StrPath, source: Source) -> Origin:
+    if isinstance(source, Checkpoint):
+        return Origin(source.folder, place_of(path, source.folder))
+    return Origin(source.folder) if source.folder else Origin(config=read_file(Path(path).expanduser()))
 
 
 def _as_named(source: Source, quantization: str | None) -> Source:
@@ -168,9 +204,10 @@ def _as_loaded(config: ModelConfig, options: LoadOptions) -> ModelConfig:
 
 
 @takes(LoadOptions)
-def load(path: StrPath, **options: Any) -> MiniMax:
+@own_mesh()
+def load(path: StrPath, *, mesh: Mesh | None = None, **options: Any) -> MiniMax:
     """Load an Orbax folder, a Hugging Face folder or a Hub id as a Flax module. Each device reads only its slice."""
-    return prepare(path, LoadOptions(**options)).load()
+    return prepare(path, LoadOptions(**options), mesh=mesh).load()
 
 
 def describe_model(

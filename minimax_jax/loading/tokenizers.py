@@ -15,12 +15,13 @@ from minimax_jax.tokenizer import Tokenizer
 logger = logging.getLogger(__name__)
 
 
-def choose_tokenizer(source: Source, options: SourceOptions) -> Tokenizer | None:
+def choose_tokenizer(source: Source, options: SourceOptions, of_bytes: bool = True) -> Tokenizer | None:
+    """With `of_bytes`, random weights that have none get one."""
     folder = source.folder if options.tokenizer is None else locate_settings(options.tokenizer)
     tokenizer = Tokenizer.find(folder) if folder else None
     if tokenizer is None and options.tokenizer is not None:
         raise InputError(f"{options.tokenizer} has no tokenizer.json. Give a folder or a Hub id that has one.")
-    if tokenizer is None and isinstance(source, RandomWeights) and source.config.vocab_size >= 256:
+    if tokenizer is None and of_bytes and isinstance(source, RandomWeights) and source.config.vocab_size >= 256:
         logger.info("The model has no tokenizer, so each byte of text is one token")
         tokenizer = Tokenizer.of_bytes()
     if options.chat_template is not None:

@@ -4,6 +4,7 @@ import functools
 import itertools
 import logging
 from collections.abc import Mapping
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -13,6 +14,7 @@ from jax.sharding import Mesh
 from jaxtyping import Array
 
 from convert.checkpoint import Checkpoint
+from convert.config.model import ModelConfig
 from minimax_jax.errors import InputError
 from minimax_jax.loading.dummy import RandomWeights
 from minimax_jax.model.cache import bytes_per_device
@@ -43,13 +45,24 @@ def load_weights(model: MiniMax, checkpoint: Source, tokenizer: Tokenizer | None
         mesh.devices.flat[0].device_kind,
         ", ".join(f"{name}={size}" for name, size in parallel_sizes(mesh).items()),
     )
-    counts = {name: each.shape[0] for name, each in variables.items() if each.axes[:1] == ("experts",)}
-    repacked = checkpoint.repacked().with_experts(counts)
+    repacked = as_held(checkpoint, variables)
     for (group, *place), names in itertools.groupby(list(variables), key=lambda name: name.split(".")[:2]):
         read_variables(repacked, {name: variables.pop(name) for name in names}, mesh)
         if for_engine and group == "layers":
             fuse(model.layers[int(place[0])])
     model.vocabulary = _find_vocabulary(model, tokenizer, stop_tokens(checkpoint, tokenizer))
+
+
+def as_held(checkpoint: Source, variables: Mapping[str, Any]) -> Source:
+    """With its tensors in the forms of these variables, and with their spare experts."""
+    counts = {name: each.shape[0] for name, each in variables.items() if each.axes[:1] == ("experts",)}
+    return checkpoint.repacked().with_experts(counts)
+
+
+def without_spare_experts(variable: Any, config: ModelConfig) -> Array:
+    """Its value, without the experts that only even out the devices' shares."""
+    spare = variable.axes[:1] == ("experts",) and variable.shape[0] > config.num_experts
+    return variable.get_value()[: config.num_experts] if spare else variable.get_value()
 
 
 def stop_tokens(checkpoint: Source, tokenizer: Tokenizer | None) -> tuple[int, ...]:
@@ -65,7 +78,7 @@ def read_variables(checkpoint: Source, variables: Mapping[str, nnx.Variable], me
         array = arrays.pop(name)
         if name in cut:
             array = _repeat_scales(array, variable.repeats, wanted[name])
-        variable.set_value(_cast(name, array, wanted[name].dtype))
+        variable.set_value(cast(name, array, wanted[name].dtype))
 
 
 def _repeat_scales(scales: Array, repeats: tuple[int, int], target: jax.ShapeDtypeStruct) -> Array:
@@ -75,16 +88,16 @@ def _repeat_scales(scales: Array, repeats: tuple[int, int], target: jax.ShapeDty
     return jax.make_array_from_callback(target.shape, target.sharding, repeated.__getitem__)
 
 
-def _cast(name: str, array: Array, dtype: jnp.dtype) -> Array:
+def cast(name: str, array: Array, dtype: jnp.dtype) -> Array:
     if array.dtype == dtype:
         return array
     if dtype == jnp.float8_e8m0fnu:
         # These bytes were always in this format, and only now get the dtype that says so.
         return jax.lax.bitcast_convert_type(array, dtype)
-    cast = array.astype(dtype)
-    if dtype == jnp.float16 and jnp.isinf(cast).any():
+    converted = array.astype(dtype)
+    if dtype == jnp.float16 and jnp.isinf(converted).any():
         raise InputError(f"{name} has values too large for float16. Use dtype bfloat16 or float32.")
-    return cast
+    return converted
 
 
 def _find_vocabulary(model: MiniMax, tokenizer: Tokenizer | None, stop: tuple[int, ...]) -> Vocabulary:

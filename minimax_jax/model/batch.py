@@ -53,6 +53,8 @@ class Batch:
     media: Float[Array, "tokens hidden"] | None = None
     placeholders: Bool[Array, " tokens"] | None = None
     """The tokens whose embeddings are those rows of `media`."""
+    routed_experts: Int[Array, "tokens *moe_layers chosen"] | None = None
+    """Those that take the place of the routers' choices, where they are not -1. A layer is shown only its own."""
 
     @classmethod
     def build(
@@ -85,10 +87,13 @@ class Batch:
         )
 
     @classmethod
-    def whole(cls, tokens: Int[Array, "rows length"]) -> Self:
-        """Describe complete sequences of one length, to be run with no cache."""
-        rows, length = tokens.shape
-        return replace(cls.packed(tokens.ravel(), jnp.full(rows, length, jnp.int32)), lanes=rows)
+    def whole(cls, tokens: Int[Array, "rows length"], lengths: Int[Array, " rows"] | None = None) -> Self:
+        """Describe complete sequences, each at the start of its row, to be run with no cache."""
+        (rows, length), zeros = tokens.shape, jnp.zeros(len(tokens), jnp.int32)
+        spans = jnp.arange(rows, dtype=jnp.int32) * length, zeros + length if lengths is None else lengths, zeros
+        return replace(
+            cls.build(tokens.ravel(), Packing(zeros[:, None] - 1, *spans), zeros - 1, decode=False), lanes=rows
+        )
 
     @classmethod
     def packed(cls, tokens: Int[Array, " tokens"], lengths: Int[Array, " rows"]) -> Self:

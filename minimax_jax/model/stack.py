@@ -1,30 +1,40 @@
 """The whole model, and the boundary between global arrays and each device's slices."""
 
-from collections.abc import Callable
+import functools
+import numbers
+from collections.abc import Callable, Iterable
 from dataclasses import replace
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
 from flax import nnx
-from jaxtyping import Array, ArrayLike, Float, Float32, Int
+from jaxtyping import Array, ArrayLike, Float32, Int
 
-from convert.config.model import VisionConfig
-from minimax_jax.errors import InputError, check_token_ids
+from minimax_jax.errors import InputError
 from minimax_jax.model.batch import Batch, Hidden
 from minimax_jax.model.cache import CACHE_SPECS, UNCOMMITTED_SPECS, LayerCache, LayerCaches
 from minimax_jax.model.layers.block import Block
 from minimax_jax.model.layers.lightning import decay_slopes
 from minimax_jax.model.layers.linear import Embedding
 from minimax_jax.model.layers.norm import RMSNorm
-from minimax_jax.model.sharding import BY_GROUP, by_group, pad_to_groups, partition, sharding
+from minimax_jax.model.origin import Origin
+from minimax_jax.model.sequences import Mask, Media, RoutedExperts, Sequences
+from minimax_jax.model.sharding import BY_GROUP, own_mesh, pad_to_groups, partition, sharding
 from minimax_jax.model.vision import Vision
 from minimax_jax.model.vocabulary import Vocabulary
-from minimax_jax.model.weights import Blueprint, per_device
+from minimax_jax.model.weights import CAPTURES, Blueprint, per_device, without_captures
 
 Caches = TypeVar("Caches", LayerCaches, None)
-Media = Float[ArrayLike, "*batch length hidden"]
-"""What `embed_media` gives for each row of tokens."""
+
+
+class Aux(NamedTuple):
+    """What the layers found on the way. Each is None unless it was asked for and some layer has it."""
+
+    hidden_states: Float32[Array, "*tokens layers hidden"] | None
+    """The residual after each of the chosen numbers of layers, so 0 is the embeddings."""
+    routed_experts: Int[Array, "*tokens moe_layers chosen"] | None
+    blocks: Int[Array, "*tokens sparse_layers kv_heads top_blocks"] | None
 
 
 @jax.jit
@@ -36,6 +46,9 @@ def _run_block(block: Block, *arguments: Any) -> tuple[Hidden, LayerCache | None
     return block(*arguments)
 
 
+_run_with_choices = jax.jit(Block.with_choices)
+
+
 class MiniMax(nnx.Module):
     """A MiniMax language model, sharded over `mesh`. It is a pytree: pass it to jitted functions as an argument."""
 
@@ -45,6 +58,7 @@ class MiniMax(nnx.Module):
         self.dtype = blueprint.dtype
         self.kernels = blueprint.kernels
         self.vocabulary = Vocabulary(config.vocab_size, num_tokens=config.vocab_size)
+        self.origin = Origin()
 
         self.embed_tokens = Embedding(blueprint / "embed_tokens")
         self.layers = nnx.List(Block(blueprint / f"layers.{i}", i) for i in range(config.num_layers))
@@ -53,11 +67,23 @@ class MiniMax(nnx.Module):
         self.vision = Vision(blueprint / "vision", config.vision) if config.vision else None
 
     def __call__(
-        self, tokens: Int[ArrayLike, "batch length"], media: Media | None = None
+        self,
+        tokens: Int[ArrayLike, "batch length"],
+        media: Media | None = None,
+        *,
+        attention_mask: Mask | None = None,
+        routed_experts: RoutedExperts | None = None,
     ) -> Float32[Array, "batch length vocab"]:
-        """The logits at every position, with no cache. This is the differentiable path."""
-        check_token_ids("tokens", tokens, ndim=2, vocab_size=self.config.vocab_size)
-        return _all_logits(self, jnp.asarray(tokens, jnp.int32), media)
+        """The logits at every position, with no cache, and zeros at padding. This is the differentiable path."""
+        with own_mesh():
+            sequences = Sequences.checked(self.config, tokens, attention_mask, media, routed_experts)
+            if not hasattr(self, CAPTURES):
+                return _all_logits(self, sequences)
+            logits, found = _with_aux(without_captures(self), sequences, tuple(range(len(self.layers) + 1)))
+        for name, value in found._asdict().items():
+            if value is not None:
+                self.sow(nnx.Intermediate, name, value)
+        return logits
 
     @property
     def stop_token_ids(self) -> tuple[int, ...]:
@@ -70,30 +96,24 @@ class MiniMax(nnx.Module):
         return per_device(self, self.mesh, function, in_specs, out_specs)
 
 
-def whole_batch(model: MiniMax, tokens: Int[Array, "batch length"], media: Media | None = None) -> Batch:
-    """Complete sequences, shared out among the groups. Copies of the last one follow them, if they do not divide."""
-    if media is not None:
-        _check_media(model, media, tokens.shape)
-        media = pad_to_groups(model.mesh, media)
-    tokens = pad_to_groups(model.mesh, tokens)
-    return with_media(model, by_group(model.mesh, Batch.whole)(tokens), media, tokens.shape)
+def intermediates(
+    model: MiniMax,
+    tokens: Int[ArrayLike, "batch length"],
+    layers: Iterable[int] = (),
+    *,
+    attention_mask: Mask | None = None,
+    media: Media | None = None,
+    routed_experts: RoutedExperts | None = None,
+) -> tuple[Float32[Array, "batch length vocab"], Aux]:
+    """The logits, with the hidden states after these numbers of layers, and each token's experts and blocks.
 
-
-def with_media(model: MiniMax, batch: Batch, media: Media | None, shape: tuple[int, ...]) -> Batch:
-    """The batch of tokens that had this shape, in which the placeholders take their embeddings from `media`."""
-    if media is None:
-        return batch
-    vision = _check_media(model, media, shape)
-    placeholders = (batch.tokens == vision.image_token) | (batch.tokens == vision.video_token)
-    return replace(batch, media=jnp.reshape(media, (len(placeholders), -1)), placeholders=placeholders)
-
-
-def _check_media(model: MiniMax, media: Media, shape: tuple[int, ...]) -> VisionConfig:
-    if (vision := model.config.vision) is None:
-        raise InputError(f"media is given, but this model takes only text. {model.config.no_vision}")
-    if jnp.shape(media) != (expected := (*shape, model.config.hidden_size)):
-        raise InputError(f"media must be {list(expected)}, with a row for each token, not {list(jnp.shape(media))}.")
-    return vision
+    Padding has zeros, and -1 for its choices. Under `jit`, `layers` must be static, and what is not used costs nothing.
+    """
+    for layer in (layers := tuple(layers)):
+        if not isinstance(layer, numbers.Integral) or not 0 <= layer <= len(model.layers):
+            raise InputError(f"layers must be whole numbers from 0 to {len(model.layers)}, not {layer!r}.")
+    with own_mesh():
+        return _with_aux(model, Sequences.checked(model.config, tokens, attention_mask, media, routed_experts), layers)
 
 
 def forward(model: MiniMax, batch: Batch, caches: Caches) -> tuple[Hidden, Caches]:
@@ -105,28 +125,35 @@ def forward(model: MiniMax, batch: Batch, caches: Caches) -> tuple[Hidden, Cache
 
 
 def forward_with_aux(
-    model: MiniMax, batch: Batch, caches: Any, aux_layers: tuple[int, ...]
-) -> tuple[Hidden, Any, Float32[Array, "tokens layers*hidden"] | None]:
-    """Also the residual after each of these numbers of layers, side by side, for every token.
+    model: MiniMax, batch: Batch, caches: Any, aux_layers: tuple[int, ...], choices: bool = False
+) -> tuple[Hidden, Any, Aux]:
+    """Also the residual after each of these numbers of layers, and with `choices` the experts and blocks.
 
     If the batch verifies, each lightning layer's cache comes back `Uncommitted`.
     """
 
-    def local(model: MiniMax, batch: Batch, caches: Any) -> tuple[Hidden, Any, Array | None]:
-        residuals: list[Hidden] = []
+    def local(model: MiniMax, batch: Batch, caches: Any) -> tuple[Hidden, Any, Aux]:
+        residuals, chosen = list[Hidden](), list[Any]()
 
         def run_block(block: Block, x: Hidden, *rest: Any) -> tuple[Hidden, LayerCache | None]:
-            after, cache = _run_block(block, x, *rest)
+            after, cache, *own = (_run_with_choices if choices else _run_block)(block, x, *rest)
             residuals.extend([after] if residuals else [x, after])
+            chosen.append(own or [None, None])
             return after, cache
 
-        results = run_layers(model, batch.in_full() if len(model.layers) in aux_layers else batch, caches, run_block)
-        return *results, jnp.concatenate([residuals[each] for each in aux_layers], axis=1) if aux_layers else None
+        def stacked(arrays: Iterable[Array | None]) -> Array | None:
+            found = [each for each in arrays if each is not None]
+            return jnp.stack(found, axis=1) if found else None
 
+        in_full = choices or len(model.layers) in aux_layers
+        results = run_layers(model, batch.in_full() if in_full else batch, caches, run_block)
+        return *results, Aux(stacked(residuals[each] for each in aux_layers), *map(stacked, zip(*chosen, strict=True)))
+
+    aux: Any = Aux._make([BY_GROUP, BY_GROUP, partition(("batch", None, "kv_heads"))])
     specs = cache_specs(model, caches)
     kinds = CACHE_SPECS | {"lightning": UNCOMMITTED_SPECS}
     after = tuple(kinds[mixer] for mixer in model.config.mixers[: len(specs)]) if batch.verifies else specs
-    return model._per_device(local, (BY_GROUP, specs), (BY_GROUP, after, BY_GROUP))(batch, caches)
+    return model._per_device(local, (BY_GROUP, specs), (BY_GROUP, after, aux))(batch, caches)
 
 
 def run_layers(
@@ -142,6 +169,11 @@ def run_layers(
         )
         # A layer's cache needs the output of the layer before for every token, so only the last can leave any out.
         view = batch if index == len(model.layers) - 1 else in_full
+        if (forced := batch.routed_experts) is not None:
+            dense = sum(each <= index for each in model.config.dense_layers)
+            view = replace(
+                view, routed_experts=None if index in model.config.dense_layers else forced[:, index - dense]
+            )
         x, cache = run_block(block, x, view, caches and caches[index], *mixer_args)
         updated.append(cache)
     return model.norm(x), caches and tuple(updated)
@@ -168,11 +200,18 @@ def whole_logits(model: MiniMax, hidden: Hidden) -> Float32[Array, "tokens vocab
 
 
 @jax.jit
-def _all_logits(
-    model: MiniMax, tokens: Int[Array, "batch length"], media: Media | None
-) -> Float32[Array, "batch length vocab"]:
-    hidden, _ = forward(model, whole_batch(model, tokens, media), None)
+def _all_logits(model: MiniMax, sequences: Sequences) -> Float32[Array, "batch length vocab"]:
+    return _logits(model, sequences, forward(model, sequences.batch(model.config, model.mesh), None)[0])
+
+
+@functools.partial(jax.jit, static_argnums=2)
+def _with_aux(model: MiniMax, sequences: Sequences, layers: tuple[int, ...]) -> tuple[Array, Aux]:
+    hidden, _, found = forward_with_aux(model, sequences.batch(model.config, model.mesh), None, layers, choices=True)
+    restored = (None if x is None else sequences.put_back(x, pad) for x, pad in zip(found, (0, -1, -1), strict=True))
+    return _logits(model, sequences, hidden), Aux._make(restored)
+
+
+def _logits(model: MiniMax, sequences: Sequences, hidden: Hidden) -> Float32[Array, "batch length vocab"]:
+    logits = unembed(model, jax.lax.collapse(sequences.put_back(hidden), 0, 2)).reshape(*sequences.tokens.shape, -1)
     # Under jit a bad id cannot raise, so it spoils its row visibly.
-    valid = model.vocabulary.contains(tokens).all(axis=1)
-    logits = unembed(model, hidden)[: tokens.size].reshape(*tokens.shape, -1)
-    return jnp.where(valid[:, None, None], logits, jnp.nan)
+    return jnp.where(model.vocabulary.contains(sequences.tokens).all(axis=1)[:, None, None], logits, jnp.nan)

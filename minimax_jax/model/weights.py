@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
-from typing import Any, Self
+from typing import Any, Self, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -16,6 +16,10 @@ from convert.tensors.specs import TensorSpec
 from minimax_jax.errors import InputError
 from minimax_jax.model.sharding import Axes, partition, sharding, ways
 from pallas_kernels.dispatch import Kernels
+
+CAPTURES = "__captures__"
+
+Tree = TypeVar("Tree")
 
 
 class Frozen(nnx.Variable):
@@ -59,7 +63,7 @@ class Blueprint:
                     f"{self.prefix}{name} is stored as {list(shape)}, which does not split {parts} ways. "
                     "Choose another tensor_parallel_size or expert_parallel_size."
                 )
-        return kind(self._describe(shape, dtype, axes), axes=axes)
+        return kind(self._describe(shape, dtype, axes), axes=axes, declared_dtype=jnp.dtype(dtype))
 
     def declare_scales(self, values: nnx.Variable, block: tuple[int, int], dtype: DTypeLike) -> Scales:
         """The scales of quantized values, with blocks made finer wherever a device's slice would cut one."""
@@ -68,7 +72,10 @@ class Blueprint:
         fine = tuple(map(math.gcd, block, local[-2:]))
         counts = (*shape[:-2], shape[-2] // fine[0], shape[-1] // fine[1])
         return Scales(
-            self._describe(counts, dtype, axes), axes=axes, repeats=(block[0] // fine[0], block[1] // fine[1])
+            self._describe(counts, dtype, axes),
+            axes=axes,
+            declared_dtype=jnp.dtype(dtype),
+            repeats=(block[0] // fine[0], block[1] // fine[1]),
         )
 
     def _describe(self, shape: tuple[int, ...], dtype: DTypeLike, axes: Axes) -> jax.ShapeDtypeStruct:
@@ -78,14 +85,34 @@ class Blueprint:
 def named_weights(module: Any) -> dict[str, Any]:
     """Every variable of a module by its name in the checkpoint, in the order of the module's pytree leaves."""
     found = jax.tree.leaves_with_path(module, is_leaf=lambda node: isinstance(node, nnx.Variable))
-    return {jax.tree_util.keystr(path, simple=True, separator="."): variable for path, variable in found}
+    named = {jax.tree_util.keystr(path, simple=True, separator="."): variable for path, variable in found}
+    return {name: variable for name, variable in named.items() if CAPTURES not in name}
+
+
+def without_captures(modules: Tree) -> Tree:
+    """A copy without what `nnx.capture` has hung on every module."""
+    twin = jax.tree.map(lambda array: array, modules)
+    for _, module in list(nnx.iter_modules(twin)):
+        if hasattr(module, CAPTURES):
+            delattr(module, CAPTURES)
+    return twin
+
+
+def check_alike(given: Mapping[str, Any], wanted: Mapping[str, Any], other: str) -> None:
+    """Two models' weights must have the same names and shapes, but for spare experts."""
+    for name in sorted(given.keys() ^ wanted.keys()):
+        raise InputError(f"The model {'has' if name in given else 'lacks'} {name}, unlike {other}.")
+    for name, variable in wanted.items():
+        stacked = variable.axes[:1] == ("experts",)
+        if given[name].shape[stacked:] != variable.shape[stacked:]:
+            raise InputError(f"{name} is {list(given[name].shape)}, but {other} has {list(variable.shape)}.")
 
 
 def per_device(
     modules: Any, mesh: Mesh, function: Callable[..., Any], in_specs: tuple[Any, ...], out_specs: Any
 ) -> Callable[..., Any]:
     """Turn `function(local_modules, *local_args)` into a function of the global `args`."""
-    weights, structure = jax.tree.flatten(modules)
+    weights, structure = jax.tree.flatten(without_captures(modules) if hasattr(modules, CAPTURES) else modules)
     specs = [partition(variable.axes) for variable in named_weights(modules).values()]
     mapped = jax.shard_map(
         lambda weights, *args: function(jax.tree.unflatten(structure, weights), *args),

@@ -1,8 +1,6 @@
-"""From a JSON Lines file to tokens, each marked as one to learn or not."""
+"""From a data set's records to tokens, each marked as one to learn or not."""
 
-import codecs
 import functools
-import json
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -22,6 +20,7 @@ from minimax_jax.multimodal.processor import Processor
 from minimax_jax.multimodal.segments import Placeholder
 from minimax_jax.progress import progress_bar
 from minimax_jax.tokenizer import Tokenizer
+from minimax_jax.training.records import read_records
 
 _MISPLACED = {
     **dict.fromkeys(("thinking", "reasoning", "reasoning_content"), 'in its turn, or under "chat_template_kwargs"'),
@@ -50,23 +49,15 @@ class Reader:
         self._processor = Processor(config, tokenizer, MediaOptions(), self._longest)
 
     def read(self, path: Path) -> list[list[Example]]:
-        """Each line's examples. Nothing is cut or skipped: the first line that cannot be used is an error."""
-        try:
-            lines = path.read_bytes().removeprefix(codecs.BOM_UTF8)
-        except OSError as error:
-            raise InputError(f"Cannot read {path}: {error.strerror}. Give a JSON Lines file.") from error
-        if lines.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-            raise InputError(f"{path} is UTF-16. Save it as UTF-8.")
-        # Splitting the bytes keeps characters such as U+2028 from counting as line ends.
-        found, split = [], lines.splitlines()
-        with progress_bar("Reading the data", len(split)) as report:
-            for number, line in enumerate(split, start=1):
+        """Each record's examples. Nothing is cut or skipped: the first that cannot be used is an error."""
+        found, records = [], read_records(path)
+        with progress_bar("Reading the data", len(records)) as report:
+            for done, (name, record) in enumerate(records, start=1):
                 try:
-                    if line.strip():
-                        found.append([self._check(example) for example in self._examples(_parse(line), path.parent)])
+                    found.append([self._check(example) for example in self._examples(record(), path.parent)])
                 except InputError as error:
-                    raise InputError(f"{path}, line {number}: {error}") from None
-                report(number)
+                    raise InputError(f"{path}, {name}: {error}") from None
+                report(done)
         if not found:
             raise InputError(f'{path} has no examples. Give one on each line, such as {{"text": "Hello"}}.')
         return found
@@ -77,7 +68,10 @@ class Reader:
 
     def _examples(self, record: dict[str, Any], folder: Path) -> list[Example]:
         if ("text" in record) == ("messages" in record):
-            raise InputError('It must have exactly one of "text" and "messages".')
+            raise InputError(
+                'It must have exactly one of "text" and "messages", or be in the form of ShareGPT, Alpaca or '
+                "prompt and completion."
+            )
         if "messages" in record:
             messages, tools, settings = _conversation(record)
             messages, parts = take_parts(messages)
@@ -174,20 +168,6 @@ class Reader:
             if len(example.tokens) > most:
                 raise InputError(f"It has {len(example.tokens)} tokens, but {name} is {most}. Shorten or split it.")
         return example
-
-
-def _parse(line: bytes) -> dict[str, Any]:
-    try:
-        # Files that were joined together may have a byte-order mark on any line.
-        record = json.loads(line.decode("utf-8-sig"))
-    except UnicodeDecodeError as error:
-        raise InputError(f"It is not UTF-8 at byte {error.start + 1}. Save the file as UTF-8.") from None
-    except (ValueError, RecursionError) as error:
-        where = f"{error.msg} at column {error.colno}" if isinstance(error, json.JSONDecodeError) else error
-        raise InputError(f"It is not valid JSON ({where}). Each line must hold one whole object.") from None
-    if not isinstance(record, dict):
-        raise InputError('It must be a JSON object, such as {"text": "Hello"}.')
-    return {key: value for key, value in record.items() if value is not None}
 
 
 def _conversation(record: dict[str, Any]) -> tuple[list[Any], Any, dict[str, Any]]:

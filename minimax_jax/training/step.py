@@ -12,14 +12,15 @@ from jaxtyping import Array
 
 from minimax_jax.config.training import TrainingOptions
 from minimax_jax.model.batch import Batch
+from minimax_jax.model.sequences import with_media
 from minimax_jax.model.sharding import by_group, sharding, ways
-from minimax_jax.model.stack import MiniMax, with_media
+from minimax_jax.model.stack import MiniMax
 from minimax_jax.model.weights import named_weights
 from minimax_jax.multimodal.embedding import fill
 from minimax_jax.training.batches import Packed, Packer
 from minimax_jax.training.examples import Example
 from minimax_jax.training.objective import Losses, Scalar, losses
-from minimax_jax.training.trainable import trained_names
+from minimax_jax.training.trainable import moment_sharding, trained_names
 from pallas_kernels.common.compat import compiler_options
 
 Arrays = dict[str, Array]
@@ -47,7 +48,8 @@ def make_optimizer(recipe: TrainingOptions) -> optax.GradientTransformation:
 class Trainer:
     """It takes over the weights that train, so the model must not be used or kept afterwards."""
 
-    def __init__(self, model: MiniMax, recipe: TrainingOptions) -> None:
+    def __init__(self, model: MiniMax, recipe: TrainingOptions, recompute: bool = True) -> None:
+        self._recompute = recompute
         self._vision, self._hidden_size, model.vision = model.vision, model.config.hidden_size, None
         self.groups = ways(model.mesh, "batch")
         leaves, self._structure = jax.tree.flatten(model)
@@ -58,9 +60,9 @@ class Trainer:
         everywhere, own = sharding(model.mesh), {name: weight.sharding for name, weight in weights.items()}
         moments = optax.tree_map_params(
             self._optimizer,
-            lambda _, placed: placed,
+            lambda _, weight: moment_sharding(weight),
             jax.eval_shape(self._optimizer.init, weights),
-            own,
+            weights,
             transform_non_params=lambda _: everywhere,
         )
         placed, options = TrainState(own, moments), compiler_options(model.mesh)
@@ -124,6 +126,5 @@ class Trainer:
         arrays = frozen | weights
         model = jax.tree.unflatten(self._structure, [arrays[name] for name in self._names])
         tokens, learned, lengths, media = jax.tree.map(jnp.asarray, packed)
-        return losses(
-            model, with_media(model, by_group(model.mesh, Batch.packed)(tokens, lengths), media, tokens.shape), learned
-        )
+        batch = with_media(model.config, by_group(model.mesh, Batch.packed)(tokens, lengths), media, tokens.shape)
+        return losses(model, batch, learned, self._recompute)

@@ -14,6 +14,7 @@ import jax
 from convert.io.locks import lock
 from convert.io.staging import sync, writing_to
 from convert.orbax.metadata import orbax_quietened
+from minimax_jax.distributed import ALONE, Hosts
 from minimax_jax.errors import InputError
 
 RUN_FILE = "run.json"
@@ -50,19 +51,17 @@ class Workspace:
 
 
 @contextlib.contextmanager
-def workspace(output: Path, run: Mapping[str, Any]) -> Iterator[Workspace]:
-    """Lock the folder for a run with these settings. It is removed when the block ends, unless that would lose work."""
+def workspace(output: Path, run: Mapping[str, Any], hosts: Hosts = ALONE) -> Iterator[Workspace]:
+    """Lock the folder for a run with these settings. It is removed when the block ends, unless that would lose work.
+
+    Each process writes its own shards there, and process 0 does all else.
+    """
     import orbax.checkpoint.experimental.v1 as ocp
 
     folder = output.with_name(output.name + _SUFFIX)
-    if os.path.lexists(folder) and not _is_ours(folder):
-        raise InputError(f"{folder} is where this run would work, and something else is there. Move it.")
-    folder.mkdir(parents=True, exist_ok=True)
-    with (folder / RUN_FILE).open("a+b", buffering=0) as file:
-        if not lock(file):
-            raise InputError(f"Another run is training into {output}. Let it finish, or stop it and try again.")
-        if not file.tell():
-            _record(file, run)
+    with _locked(folder, output, run) if hosts.leads else contextlib.nullcontext() as file:
+        if not all(hosts.gather(hosts.gather(str(folder))[0] == str(folder) and (folder / RUN_FILE).exists())):
+            raise InputError(f"Every host must see process 0's {folder}. Put the output on a shared file system.")
         with orbax_quietened():
             keep = ocp.training.preservation_policies.LatestN(1)
             checkpointer = ocp.training.Checkpointer(
@@ -73,14 +72,28 @@ def workspace(output: Path, run: Mapping[str, Any]) -> Iterator[Workspace]:
             with checkpointer:
                 if work.step:
                     _check_same(folder, run)
-                else:
+                elif file:
                     _record(file, run)
                 yield work
         except BaseException:
-            if not work.step:
+            if file and not work.step:
                 _remove(folder)
             raise
-        _remove(folder)
+        if file:
+            _remove(folder)
+
+
+@contextlib.contextmanager
+def _locked(folder: Path, output: Path, run: Mapping[str, Any]) -> Iterator[BinaryIO]:
+    if os.path.lexists(folder) and not _is_ours(folder):
+        raise InputError(f"{folder} is where this run would work, and something else is there. Move it.")
+    folder.mkdir(parents=True, exist_ok=True)
+    with (folder / RUN_FILE).open("a+b", buffering=0) as file:
+        if not lock(file):
+            raise InputError(f"Another run is training into {output}. Let it finish, or stop it and try again.")
+        if not file.tell():
+            _record(file, run)
+        yield file
 
 
 def _is_ours(folder: Path) -> bool:

@@ -4,12 +4,14 @@ import dataclasses
 import logging
 import os
 from dataclasses import dataclass
+from pathlib import Path
 
 import jax
 import jax.numpy as jnp
 
 from convert.config.model import Mixer
 from convert.io.files import StrPath, is_bucket
+from convert.lora.peft import is_peft
 from minimax_jax.config.engine import Limits, LoadOptions
 from minimax_jax.engine.sizing import DoesNotFit
 from minimax_jax.errors import InputError, check_integer
@@ -49,8 +51,8 @@ def run_checks(
     if against_transformers:
         outside.check_available(options)
     request_memory_pool(engine.gpu_memory_utilization)
-    if against_transformers and is_bucket(path):
-        raise InputError(f"transformers cannot read from a bucket. Copy {path} to this machine.")
+    if against_transformers and (is_bucket(path) or is_peft(Path(path).expanduser())):
+        raise InputError(f"transformers is given only a model's own folder. Export {path}, and verify that.")
     prepared = prepare(path, dataclasses.replace(options, language_model_only=True), layers=layers)
     config = prepared.source.config
     if layers and layers > config.num_layers:

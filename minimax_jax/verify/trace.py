@@ -15,7 +15,8 @@ from minimax_jax.engine.sequence import Chunk, Sequence
 from minimax_jax.engine.sizing import Capacity
 from minimax_jax.engine.worker.runner import Outputs, Runner
 from minimax_jax.model.cache import LayerCaches, pages_for
-from minimax_jax.model.stack import MiniMax, forward, whole_batch, whole_logits
+from minimax_jax.model.sequences import Sequences
+from minimax_jax.model.stack import MiniMax, forward, whole_logits
 from minimax_jax.verify.recording import Choices, Positions, Recorder, Routes
 
 Tokens = Int[np.ndarray, " tokens"]
@@ -44,7 +45,7 @@ def run_whole(model: MiniMax, tokens: Tokens, positions: Positions) -> Trace:
 
     @jax.jit
     def run(model: MiniMax, tokens: Array) -> tuple[Array, Array]:
-        hidden = forward(model, whole_batch(model, tokens[None]), None)[0][positions]
+        hidden = forward(model, Sequences(tokens[None]).batch(model.config, model.mesh), None)[0][positions]
         return whole_logits(model, hidden), hidden
 
     recorder = Recorder(len(tokens), positions)

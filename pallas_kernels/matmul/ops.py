@@ -48,6 +48,9 @@ def mlp(
 ) -> Float32[Array, "tokens hidden"]:
     """`activation(x @ gate.T, x @ up.T) @ down.T`. If no weight is quantized these are always XLA dots."""
     _check(x, weights, 2, fp8_activations)
+    if any(isinstance(weight, AdaptedWeight) for weight in weights) and not fp8_activations:
+        product = functools.partial(linear, kernels=kernels)
+        return product(activation(product(x, weights.gate), product(x, weights.up)).astype(x.dtype), weights.down)
     choice = _dense_choice(kernels, x, weights, fp8_activations, activation)
     return _run(choice, "mlp", (activation, fp8_activations), x, weights)
 

@@ -68,6 +68,10 @@ class AdaptedWeight(NamedTuple):
 Weight = Array | QuantizedWeight | AdaptedWeight
 
 
+def base_of(weight: Weight) -> Array | QuantizedWeight:
+    return weight.base if isinstance(weight, AdaptedWeight) else weight
+
+
 def format_of(weight: Weight) -> str:
     """One of the names in `QuantizedWeight`, or a plain weight's dtype."""
     if isinstance(weight, AdaptedWeight):

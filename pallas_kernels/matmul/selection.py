@@ -11,10 +11,10 @@ import numpy as np
 
 from pallas_kernels import dispatch
 from pallas_kernels.checking import Check
-from pallas_kernels.common.random_steps import step_size, whole_numbers
+from pallas_kernels.common.random_steps import normal, step_size, whole_numbers
 from pallas_kernels.dispatch import Choice, Kernels
 from pallas_kernels.matmul.dense import MLPWeights, SwiGLU
-from pallas_kernels.matmul.quantized import AdaptedWeight, QuantizedWeight, Weight, format_of
+from pallas_kernels.matmul.quantized import AdaptedWeight, QuantizedWeight, Weight, base_of, format_of
 from pallas_kernels.matmul.random_weights import random_stack
 from pallas_kernels.matmul.tiles import CHUNK, SLAB
 
@@ -39,10 +39,20 @@ def select_kernels(
     """Resolve `kernels` for a product with one matrix, or with an MLP's three."""
     formats = " and ".join(sorted(set(map(format_of, weights))))
     op = f"the product of {'FP8' if fp8_activations else x.dtype} activations and {formats}"
-    matrices = tuple(map(_description, weights))
-    shapes = x.dtype.name, matrices, fp8_activations, activation and dataclasses.astuple(activation), routing
+    ranks = {weight.a.shape[-2] if isinstance(weight, AdaptedWeight) else 0 for weight in weights}
+    matrices = tuple(map(_description, bases := list(map(base_of, weights))))
+    shapes = (
+        x.dtype.name,
+        matrices,
+        fp8_activations,
+        activation and dataclasses.astuple(activation),
+        routing,
+        max(ranks),
+    )
     check = Check(op, _sample, shapes, step_size(x.shape[0])[:1])
-    return dispatch.select(check, kernels, _obstacle(x.dtype, weights, fp8_activations))
+    if max(ranks) and (len(ranks) > 1 or fp8_activations):
+        return dispatch.select(check, kernels, "the kernel takes adapters of one rank, and with no FP8 activations")
+    return dispatch.select(check, kernels, _obstacle(x.dtype, bases, fp8_activations))
 
 
 def _description(weight: Weight) -> tuple[Any, ...]:
@@ -53,14 +63,12 @@ def _description(weight: Weight) -> tuple[Any, ...]:
     return *plain, weight.block, weight.scales.dtype.name, weight.zeros is not None
 
 
-def _obstacle(dtype: jnp.dtype, weights: Sequence[Weight], fp8_activations: bool) -> str | None:
+def _obstacle(dtype: jnp.dtype, weights: Sequence[jax.Array | QuantizedWeight], fp8_activations: bool) -> str | None:
     if dtype not in (jnp.bfloat16, jnp.float16):
         return f"the kernel takes activations in bfloat16 or float16, not {dtype}"
     if len({(format_of(weight), getattr(weight, "block", None)) for weight in weights[:2]}) > 1:
         return "the kernel needs the gate and the up matrix in one format"
     for weight in weights:
-        if isinstance(weight, AdaptedWeight):
-            return "the kernel takes no adapter, which `minimax-jax export` can merge"
         rows, columns = weight.shape[-2:]
         if rows % SLAB or columns % CHUNK:
             return f"the kernel needs matrices whose sides are multiples of {SLAB}, not {rows} x {columns}"
@@ -95,12 +103,14 @@ def _sample(
     fp8_activations: bool,
     activation: list[float] | None,
     routing: list[int] | None,
+    rank: int,
     tokens: int,
 ) -> list[jax.Array]:
     ops, x = implementation(choice), whole_numbers(0, (tokens, matrices[0][2]), dtype)
     count, total, chosen = routing or (None, 0, 0)
     frozen = (tuple(tuple(part) if isinstance(part, list) else part for part in each) for each in matrices)
     weights = [_random_weight(seed, count, each, fp8_activations) for seed, each in enumerate(frozen)]
+    weights = [_with_adapter(each, rank) for each in weights] if rank else weights
     if activation is None:
         return [
             jax.jit(ops.linear, static_argnums=(2, 3))(x, *weights, fp8_activations, each) for each in (False, True)
@@ -114,6 +124,12 @@ def _sample(
     arrays = x.astype(jnp.float32), experts, rng.random(experts.shape, np.float32), MLPWeights(*weights)
     settings = SwiGLU(*activation), total, fp8_activations, dtype
     return [jax.jit(ops.routed_mlp, static_argnums=(4, 5, 6, 7))(*arrays, *settings)]
+
+
+def _with_adapter(weight: Any, rank: int) -> Weight:
+    *stack, rows, columns = weight.shape
+    a, b = normal(1, (*stack, rank, columns), "float32"), normal(2, (*stack, rows, rank), "float32")
+    return AdaptedWeight(weight, a / columns**0.5, b / rank**0.5)
 
 
 @functools.partial(jax.jit, static_argnums=(1, 2, 3))

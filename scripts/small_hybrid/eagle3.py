@@ -87,7 +87,8 @@ def loss(
 
 @jax.jit
 def _watch(model: MiniMax, tokens: Int[Array, "rows length"]) -> tuple[Array, ...]:
-    hidden, _, aux = forward_with_aux(model, Batch.whole(tokens), None, AUX_LAYERS)
+    hidden, _, found = forward_with_aux(model, Batch.whole(tokens), None, AUX_LAYERS)
+    aux = found.hidden_states
     assert aux is not None
     best = unembed(model, hidden).argmax(-1).reshape(tokens.shape)
     return model.embed_tokens.weight[...][tokens], aux.reshape(*tokens.shape, -1), best

@@ -1,5 +1,6 @@
 """Processes of two CPU devices each, on loopback."""
 
+import functools
 import json
 import os
 import socket
@@ -10,11 +11,13 @@ import jax
 import numpy as np
 import pytest
 
-from convert import convert_checkpoint
-from minimax_jax import LLM, InputError, SamplingParams
+from convert import convert_checkpoint, open_checkpoint
+from minimax_jax import LLM, InputError, SamplingParams, finetune
 from tests import bucket, tiny_drafts, tiny_vision
+from tests.convert.helpers import read_all
 from tests.distributed.worker import use
 from tests.support import exhaustive, small_llm
+from tests.training.helpers import write_lines
 
 PATIENCE = 300
 
@@ -118,6 +121,32 @@ def test_two_processes_as_two_groups_each_read_their_own_experts_from_a_bucket(
     experts = sum(path.stat().st_size for path in folder.glob("state/*.experts.*/c.*"))
     for each in (log, other_log):
         assert 0.5 <= sum(size for key, size, _ in each if ".experts." in key and "/c." in key) / experts < 0.52
+
+
+@pytest.mark.slow
+def test_two_processes_resume_a_killed_run_and_end_as_one_device_does(checkpoint, start, coordinator, tmp_path):
+    data = write_lines(tmp_path / "data.jsonl", [{"text": f"Line {number} " * 3} for number in range(24)])
+    recipe = {"steps": 12, "save_every": 2, "batch_tokens": 64, "lora_rank": 2, "dtype": "float32"}
+    given = recipe | {"data_parallel_size": 2, "coordinator": coordinator, "num_processes": 2}
+
+    def both(pause_at):
+        arguments = "finetune", checkpoint("m2"), data, tmp_path / "tuned", pause_at
+        return [start(*arguments, json.dumps(given | {"process_id": each})) for each in (0, 1)]
+
+    processes = both(5)
+    alone = finetune(checkpoint("m2"), data, tmp_path / "alone", **recipe, accumulation=2, tensor_parallel_size=1)
+    assert "paused\n" in iter(processes[1].stdout.readline, ""), finish(processes[1])
+    processes[1].kill()
+    assert "process 1 has died" in finish(processes[0])[2]
+
+    results = [finish(process) for process in both(0)]
+    assert [code for code, _, _ in results] == [0, 0], results
+    found = json.loads(results[0][1].splitlines()[-1])
+    assert found["steps"] == list(range(5, 13))
+    assert found["losses"] == pytest.approx(alone.losses, abs=1e-5)
+    ours, expected = (read_all(open_checkpoint(tmp_path / name)) for name in ("tuned", "alone"))
+    jax.tree.map(functools.partial(np.testing.assert_allclose, atol=1e-4), ours, expected)
+    assert not (tmp_path / "tuned.training").exists()
 
 
 def test_the_command_prints_the_reply_in_process_0_alone(generate, checkpoint):

@@ -1,4 +1,4 @@
-"""One of a test's processes. Its arguments are `command ARGUMENTS...` or `script MODEL OPTIONS_AS_JSON`."""
+"""One of a test's processes. Its arguments are `command`, `script` or `finetune`, and then those of that function."""
 
 import collections
 import functools
@@ -9,7 +9,7 @@ import jax
 import numpy as np
 from jax._src.lib import _jax
 
-from minimax_jax import InputError, SamplingParams
+from minimax_jax import InputError, SamplingParams, finetune
 from minimax_jax.cli import main
 from tests.support import greedy, random_prompts, small_llm, token_ids
 
@@ -45,10 +45,21 @@ def script(model, options):
     )
 
 
+def train(model, data, output, pause_at, options):
+    steps = []
+
+    def progress(step):
+        steps.append(step.step)
+        if step.step == int(pause_at):
+            print("paused", flush=True)
+            sys.stdin.read()
+
+    losses = finetune(model, data, output, progress=progress, **json.loads(options)).losses
+    print(json.dumps({"steps": steps, "losses": losses}))
+
+
 if __name__ == "__main__":
     # Gloo would listen at the address of this machine's name.
     _jax.make_gloo_tcp_collectives = functools.partial(_jax.make_gloo_tcp_collectives, hostname="127.0.0.1")
-    if sys.argv.pop(1) == "command":
-        main()
-    else:
-        script(*sys.argv[1:])
+    kind = sys.argv.pop(1)
+    main() if kind == "command" else {"script": script, "finetune": train}[kind](*sys.argv[1:])

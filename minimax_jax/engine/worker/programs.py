@@ -15,7 +15,7 @@ from jax.sharding import Mesh
 
 from minimax_jax.engine import sampler
 from minimax_jax.engine.sizing import Capacity, describe_state
-from minimax_jax.engine.speculation.programs import DraftPrograms
+from minimax_jax.engine.speculation.programs import DraftPrograms, shared_with
 from minimax_jax.engine.speculation.proposer import Proposer
 from minimax_jax.engine.worker import steps
 from minimax_jax.engine.worker.buckets import Bucket, draft_lengths, make_buckets
@@ -23,6 +23,7 @@ from minimax_jax.engine.worker.encoder import Encoder
 from minimax_jax.engine.worker.packing import COLUMNS, pack
 from minimax_jax.model.cache import UNCOMMITTED_SPECS, pages_for
 from minimax_jax.model.fusing import fused
+from minimax_jax.model.origin import Origin
 from minimax_jax.model.sharding import BY_GROUP, REPLICATED, by_group, sharding, ways
 from minimax_jax.model.stack import MiniMax
 from minimax_jax.model.vocabulary import Vocabulary
@@ -44,12 +45,9 @@ class Programs:
         self.draft_lengths = draft_lengths(longest := proposer.length if proposer else 0)
         self.buckets = make_buckets(capacity.max_num_seqs, capacity.max_num_batched_tokens, model.mesh, longest)
         sizes_of_media = self.buckets[-1].tokens, self.config.hidden_size, capacity.max_model_len
-        # Each array that a step takes adds to its launch, so the tower's stay out of them.
-        self.encoder, model.vision = Encoder(model.vision, *sizes_of_media) if model.vision else None, None
-        # Loading finds the vocabulary, and without it a model that is only described has the same programs.
-        model.vocabulary = Vocabulary(self.vocabulary.size, self.vocabulary.size)
+        self.encoder = Encoder(model.vision, *sizes_of_media) if model.vision else None
         # Flattening a deep module takes milliseconds, so it is done once and not at every step.
-        self.weights, structure = jax.tree.flatten(model)
+        self.weights, structure = jax.tree.flatten(model := _for_steps(model))
         sizes = {"pages": capacity.pages, "slots": capacity.max_num_seqs, "snapshots": capacity.snapshots}
         width = pages_for(capacity.max_model_len)
         self.state = describe_state(model, capacity.kv_dtype, **sizes, table_width=width, proposer=proposer)
@@ -58,10 +56,20 @@ class Programs:
         placed = jax.tree.map(lambda x: x.sharding, (self.state.caches, self.state.drafting))
         self._everywhere, self._by_group = sharding(model.mesh), sharding(model.mesh, ("batch",))
         self.groups, aux_layers = ways(model.mesh, "batch"), proposer.aux_layers if proposer else ()
-        self.forward, self.score, self.fork = _model_programs(structure, *placed, model.mesh, aux_layers)
+        self.forward, self.score, self.fork = _model_programs(
+            structure, *placed, model.mesh, aux_layers, capacity.routed_experts
+        )
         self.sample, self.replace_row, self.penalize, self.restrict, self.truncate, self.rate, self.gather = (
             _small_programs(model.mesh)
         )
+
+    def take_weights(self, model: MiniMax, proposer: Proposer | None) -> None:
+        """From one that is described as the first was, so that nothing is compiled again."""
+        if self.encoder and model.vision:
+            self.encoder.vision = model.vision
+        self.weights = jax.tree.leaves(model := _for_steps(fused(model)))
+        if self.drafting:
+            self.drafting.weights = jax.tree.leaves((proposer, shared_with(model)))
 
     def usable(self) -> steps.Usable:
         return jax.jit(self.vocabulary.usable, out_shardings=self._everywhere)()
@@ -140,13 +148,23 @@ class Programs:
             pool.shutdown(wait=False, cancel_futures=True)
 
 
+def _for_steps(model: MiniMax) -> MiniMax:
+    """In place. Each array that a step takes adds to its launch, so the tower's stay out.
+
+    Without its vocabulary and its origin, a model shares its programs with one that is only described.
+    """
+    model.vision, model.origin = None, Origin()
+    model.vocabulary = Vocabulary(model.vocabulary.size, model.vocabulary.size)
+    return model
+
+
 @functools.lru_cache(maxsize=16)
 def _model_programs(
-    structure: Any, caches: Any, drafting: Any, mesh: Mesh, aux_layers: tuple[int, ...]
+    structure: Any, caches: Any, drafting: Any, mesh: Mesh, aux_layers: tuple[int, ...], routed_experts: bool
 ) -> tuple[Any, ...]:
     own, specs = sharding(mesh, ("batch",)), jax.tree.map(lambda placed: placed.spec, (caches, drafting))
     forward = jax.jit(
-        taking_flat_weights(structure, steps.forward_step, aux_layers=aux_layers),
+        taking_flat_weights(structure, steps.forward_step, aux_layers=aux_layers, routed_experts=routed_experts),
         static_argnames="decode",
         donate_argnums=(1, 2),
         out_shardings=(caches, own, own, own.update(spec=UNCOMMITTED_SPECS.keys)),

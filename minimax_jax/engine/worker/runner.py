@@ -36,6 +36,7 @@ class Outputs(NamedTuple):
     logits: Logits
     drafts: Drafts | None = None
     """For the next step."""
+    routed_experts: Int[Array, "tokens moe_layers chosen"] | None = None
 
 
 class Runner:
@@ -116,16 +117,25 @@ class Runner:
         if self.programs.encoder:
             self._lead("forget", np.zeros(1, np.uint8))
 
+    def sleep(self) -> None:
+        self._lead("sleep", np.zeros(1, np.uint8))
+
+    def wake_up(self) -> None:
+        self._lead("wake", np.zeros(1, np.uint8))
+
     def recover(self) -> None:
-        """Replace the state if a step took it by donation and was interrupted before handing it back."""
+        """Replace the state if it is gone, as when a step took it by donation and was interrupted."""
         if any(array.is_deleted() for array in jax.tree.leaves(self.state)):
-            # There is no room for the new beside what is left of the old.
-            jax.tree.map(lambda array: array.delete(), self.state)
+            self._free_state()  # There is no room for the new beside what is left of the old.
             self.state = self._new_state()
 
     def follow(self) -> None:
         """Run each program that process 0 runs, until it finishes."""
         self.hosts.follow(self._execute)
+
+    def _free_state(self) -> None:
+        self._forwarded = self._uncommitted = None
+        jax.tree.map(lambda array: array.delete(), self.state)
 
     def _new_state(self) -> steps.State:
         described = self.programs.state
@@ -192,6 +202,10 @@ class Runner:
                 return programs.score(programs.weights, *arrays)
             case "encode" | "place" | "forget" if programs.encoder:
                 programs.encoder.execute(program, *arrays)
+            case "sleep":
+                return self._free_state()
+            case "wake":
+                return self.recover()
             case "fork":
                 caches, drafting = programs.fork(caches, drafting, *arrays)
             case "assign":
@@ -201,14 +215,15 @@ class Runner:
         self.state = steps.State(caches, page_table, history, latest, drafting)
 
     def _sample(self, stages: int, *allowed: np.ndarray) -> Outputs:
-        programs, state, (raw, hidden, rows, drafts, _) = self.programs, self.state, self._forwarded
+        programs, state, (raw, hidden, rows, drafts, _, experts) = self.programs, self.state, self._forwarded
         logits = programs.penalize(raw, rows, state.history, drafts) if stages & _PENALIZE else raw
         logits = programs.restrict(logits, *allowed) if allowed else logits
         logits = programs.truncate(logits, rows, self._usable) if stages & _TRUNCATE else logits
         history, latest, tokens = programs.sample(state.history, state.latest, logits, rows, self._usable, drafts)
         self.state = state._replace(history=history, latest=latest)
+        experts = programs.gather(experts) if experts is not None and self.groups > 1 else experts
         hidden = programs.gather(hidden) if stages & _SCORE else hidden
-        return Outputs(tokens, programs.rate(raw, tokens) if stages & _RATE else None, hidden, raw)
+        return Outputs(tokens, programs.rate(raw, tokens) if stages & _RATE else None, hidden, raw, None, experts)
 
     def _speculate(self, length: int) -> Drafts | None:
         """Bring the lightning states and the proposer up to the accepted tokens, and draft the next."""

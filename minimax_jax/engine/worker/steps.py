@@ -93,6 +93,7 @@ class Forwarded(NamedTuple):
     drafts: Drafts | None = None
     """Those that were verified."""
     fed: Fed | None = None
+    routed_experts: Int[Array, "tokens moe_layers chosen"] | None = None
 
 
 def forward_step(
@@ -106,15 +107,17 @@ def forward_step(
     *,
     decode: bool,
     aux_layers: tuple[int, ...] = (),
+    routed_experts: bool = False,
 ) -> tuple[LayerCaches, PageTable, Forwarded, dict[int, Uncommitted]]:
     """Feed a batch through the caches. The rows that have one token come first."""
     describe = by_group(model.mesh, functools.partial(_describe, model.config.vision, decode))
     batch, page_table, true_rows, tokens, drafts = describe(page_table, latest, tokens, packed, media)
-    hidden, caches, aux = forward_with_aux(model, batch, caches, aux_layers)
+    hidden, caches, found = forward_with_aux(model, batch, caches, aux_layers, routed_experts)
     last = hidden if batch.verifies else by_group(model.mesh, Batch.last_of)(batch, hidden)
     logits = whole_logits(model, last) if decode else _live_logits(model, last, batch.lengths)
     if latest.drafts is None:
-        return caches, page_table, Forwarded(logits, hidden, packed), {}
+        return caches, page_table, Forwarded(logits, hidden, packed, routed_experts=found.routed_experts), {}
+    aux = None if found.hidden_states is None else lax.collapse(found.hidden_states, 1)
     uncommitted = {
         layer: each._replace(pool=None) for layer, each in enumerate(caches) if isinstance(each, Uncommitted)
     }

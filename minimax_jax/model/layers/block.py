@@ -48,6 +48,17 @@ class Block(nnx.Module):
         imbalance = self.block_sparse_moe.imbalance(self.post_attention_layernorm(x), batch.wanted)
         return self._feed(x, batch), imbalance
 
+    def with_choices(
+        self, x: Hidden, batch: Batch, cache: LayerCache | None, *mixer_args: Array
+    ) -> tuple[Hidden, LayerCache | None, Array | None, Array | None]:
+        """Also the experts that its tokens use and, with no cache, their blocks. XLA does no work twice for it."""
+        sparse = cache is None and isinstance(self.self_attn, SparseAttention)
+        blocks = self.self_attn.chosen_blocks(self.input_layernorm(x), batch) if sparse else None
+        x, cache = self._mix(x, batch, cache, *mixer_args)
+        h = computed_once(self.post_attention_layernorm(x))
+        experts = None if self.mlp else self.block_sparse_moe.route(h, batch.wanted, batch.routed_experts)[0]
+        return self._feed(x, batch, h), cache, experts, blocks
+
     def _mix(
         self, x: Hidden, batch: Batch, cache: LayerCache | None, *mixer_args: Array
     ) -> tuple[Hidden, LayerCache | None]:
@@ -55,9 +66,9 @@ class Block(nnx.Module):
         mixed, cache = self.self_attn(h, batch, cache, *mixer_args)
         return self._add(self.mixer_residual, x, h, mixed), cache
 
-    def _feed(self, x: Hidden, batch: Batch) -> Hidden:
-        h = computed_once(self.post_attention_layernorm(x))
-        update = self.block_sparse_moe(h, batch.wanted) if self.mlp is None else self.mlp(h)
+    def _feed(self, x: Hidden, batch: Batch, h: Hidden | None = None) -> Hidden:
+        h = computed_once(self.post_attention_layernorm(x)) if h is None else h
+        update = self.block_sparse_moe(h, batch.wanted, batch.routed_experts) if self.mlp is None else self.mlp(h)
         return self._add(self.config.mlp_residual, x, h, update)
 
     def _add(self, residual: Residual, x: Hidden, h: Hidden, update: Hidden) -> Hidden:

@@ -26,10 +26,9 @@ class Linear(nnx.Module):
         self.kernels = blueprint.kernels
         self.narrow_sums = ways(blueprint.mesh, "heads") > 1 and dtype_of_sums(self.dtype) == self.dtype
         self.fp8_activations = blueprint.fp8_activations and forms.FP8_SCALE in blueprint
-        self.adapted = "lora_a" in blueprint
-        if self.adapted:
-            self.lora_a = blueprint.declare("lora_a", (*axes[:-2], None, axes[-1]), jnp.float32)
-            self.lora_b = blueprint.declare("lora_b", (*axes[:-1], None), jnp.float32)
+        self.axes, self.adapted = axes, False
+        if "lora_a" in blueprint:
+            self.adapt(blueprint)
         form = _PACKED if forms.PACKED in blueprint else _FP8 if forms.FP8_SCALE in blueprint else {}
         self.quantized = tuple((field, name) for field, name in form.items() if name in blueprint)
         """The variable that holds each field of a `QuantizedWeight`. A plain matrix has none."""
@@ -43,6 +42,11 @@ class Linear(nnx.Module):
             self.weight_scale_inv = blueprint.declare_scales(self.weight, block, dtype)
         else:
             self.weight = blueprint.declare("weight", axes, blueprint.dtype, Frozen if self.adapted else nnx.Param)
+
+    def adapt(self, blueprint: Blueprint) -> None:
+        self.adapted, axes = True, self.axes
+        self.lora_a = blueprint.declare("lora_a", (*axes[:-2], None, axes[-1]), jnp.float32, nnx.LoRAParam)
+        self.lora_b = blueprint.declare("lora_b", (*axes[:-1], None), jnp.float32, nnx.LoRAParam)
 
     def _declare_packed(self, blueprint: Blueprint, axes: Axes) -> None:
         self.weight_packed = values = blueprint.declare(forms.PACKED, axes, blueprint[forms.PACKED].dtype, Frozen)

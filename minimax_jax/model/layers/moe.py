@@ -5,7 +5,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from flax import nnx
-from jaxtyping import Array, Bool, Float, Float32, Int
+from jaxtyping import Array, ArrayLike, Bool, Float, Float32, Int
 
 from minimax_jax.model.batch import Hidden
 from minimax_jax.model.collectives import gather_tokens, scatter_tokens, shard_index
@@ -15,6 +15,8 @@ from minimax_jax.model.sharding import ways
 from minimax_jax.model.weights import Blueprint, Frozen
 from pallas_kernels.matmul import MLPWeights, mlp, routed_mlp
 from pallas_kernels.router import choose_experts, expert_scores
+
+Chosen = Int[Array, "tokens chosen"]
 
 
 class Router(nnx.Module):
@@ -62,19 +64,29 @@ class MoE(nnx.Module):
         if self.config.router_bias:
             self.e_score_correction_bias = blueprint.declare("e_score_correction_bias", (None,), jnp.float32, Frozen)
 
-    def __call__(self, h: Hidden, live: Bool[Array, " tokens"]) -> Hidden:
+    def __call__(self, h: Hidden, live: Bool[Array, " tokens"], forced: Chosen | None = None) -> Hidden:
         """This device's part of the output. Tokens that are not live go to no expert and cost nothing."""
         shared = self.shared_experts
         if not self.spans_groups:
-            routed = self.config.routed_scale * self._routed(h, live)
+            routed = self.config.routed_scale * self._routed(h, live, forced)
             return routed if shared is None else routed + shared(h)
         # Routing comes first, since it needs float32 and the tokens travel in the model's dtype.
-        choices = self.gate(h, self._bias, first=0, live=live)
+        choices = self.route(h, live, forced)
         tokens, chosen, routing_weights = map(gather_tokens, (h.astype(self.dtype), *choices))
         routed = self.config.routed_scale * self._multiply(tokens, chosen - self._first, routing_weights)
         if shared is not None and shared.spans_groups:
             return scatter_tokens(routed + shared.multiply(tokens), self.dtype)
         return scatter_tokens(routed, self.dtype) + (0 if shared is None else shared(h))
+
+    def route(
+        self, h: Hidden, live: Bool[Array, " tokens"], forced: Chosen | None, first: Int[ArrayLike, ""] = 0
+    ) -> tuple[Chosen, Float32[Array, "tokens chosen"]]:
+        """Only the choice is ever forced. The routing weights are the router's own, and so have its gradient."""
+        if forced is None:
+            return self.gate(h, self._bias, first=first, live=live)
+        chosen = jnp.where((forced >= 0).all(1, keepdims=True), forced, self.gate(h, self._bias)[0])
+        scores = jnp.take_along_axis(self.gate.scores(h), chosen, axis=1)
+        return jnp.where(live[:, None], chosen - first, -1), scores / scores.sum(1, keepdims=True)
 
     def imbalance(self, h: Hidden, live: Bool[Array, " tokens"]) -> Float32[Array, ""]:
         """Switch Transformer's load-balancing loss, which is 1 when the experts share the tokens evenly."""
@@ -100,11 +112,11 @@ class MoE(nnx.Module):
     def _options(self) -> dict[str, Any]:
         return product_options(self.experts.w1, self.experts.w2, self.experts.w3)
 
-    def _routed(self, h: Hidden, live: Bool[Array, " tokens"]) -> Hidden:
+    def _routed(self, h: Hidden, live: Bool[Array, " tokens"], forced: Chosen | None) -> Hidden:
         if self.config.num_experts == 1:
             weights = jax.tree.map(lambda stack: stack[0], self.experts.weights)
             return mlp(h.astype(self.dtype), weights, activation(self.config), **self._options)
-        return self._multiply(h, *self.gate(h, self._bias, first=self._first, live=live))
+        return self._multiply(h, *self.route(h, live, forced, self._first))
 
     def _multiply(self, h: Float[Array, "tokens hidden"], chosen: Array, routing_weights: Array) -> Hidden:
         options: Any = self._options | {"total_experts": self.config.num_experts, "dtype": self.dtype}

@@ -102,9 +102,17 @@ class SparseAttention(SoftmaxAttention):
         return super()._norms(projected)._replace(index_q=index_q, index_k=index_k)
 
     def _attend_whole(self, batch: Batch, *parts: Heads) -> Heads:
-        (q, k, v), (index_q, index_k) = map(batch.unpack, parts[:3]), lax.stop_gradient(parts[3:])  # A choice has none.
-        blocks = batch.unpack(self._select(index_q, *self._scratch_pages(index_k, batch), batch))
+        (q, k, v), blocks = map(batch.unpack, parts[:3]), batch.unpack(self._select_whole(batch, *parts[3:]))
         return causal_attention(q, k, v, blocks, self.sparse.block_size, batch.unpack(batch.positions))
+
+    def chosen_blocks(self, h: Hidden, batch: Batch) -> Int[Array, "tokens kv_heads top_blocks"]:
+        """Those of a call with no cache."""
+        parts = rotate_heads(projected := self.project(h), batch.positions, self._norms(projected), self.layout)
+        return self._select_whole(batch, *(x.astype(self.dtype) for x in parts[3:]))
+
+    def _select_whole(self, batch: Batch, *index: Heads) -> Int[Array, "tokens kv_heads top_blocks"]:
+        index_q, index_k = lax.stop_gradient(index)  # A choice has none.
+        return self._select(index_q, *self._scratch_pages(index_k, batch), batch)
 
     def _attend(self, batch: Batch, cache: KVPages, *queries: Heads) -> Heads:
         (q, index_q), table, size = queries, batch.page_table, self.sparse.block_size

@@ -10,13 +10,20 @@ from jax.typing import DTypeLike
 from jaxtyping import Array, Float, Float32, Int32
 
 from pallas_kernels.common.launches import fusible_sum
-from pallas_kernels.matmul.dense import MLPWeights, SwiGLU
+from pallas_kernels.matmul.dense import MLPWeights, SwiGLU, einsum
 from pallas_kernels.matmul.hopper.dequantize import arrange
 from pallas_kernels.matmul.hopper.gather import gather_tiles
 from pallas_kernels.matmul.hopper.kernel import grouped_matmul
 from pallas_kernels.matmul.hopper.ring import Operands
 from pallas_kernels.matmul.hopper.sort import sort_into_tiles, sorts
-from pallas_kernels.matmul.quantized import QuantizedWeight, Weight, activation_group, quantize_activations
+from pallas_kernels.matmul.quantized import (
+    AdaptedWeight,
+    QuantizedWeight,
+    Weight,
+    activation_group,
+    base_of,
+    quantize_activations,
+)
 from pallas_kernels.matmul.routing import route
 from pallas_kernels.matmul.tiles import CONSUMERS, SLAB, TILES, Tiling
 
@@ -71,18 +78,20 @@ def routed_mlp(
     dtype: DTypeLike | None = None,
 ) -> Float32[Array, "tokens hidden"]:
     dtype = jnp.dtype(dtype or x.dtype)
-    count, average = weights.gate.shape[0], experts.size / total_experts
+    gate, count, average = base_of(weights.gate), weights.gate.shape[0], experts.size / total_experts
     # Room for an average expert's tokens twice over, so that most weights are read once.
     size = TILES.tokens(min(len(x), math.ceil(2 * average)))
     busy = math.ceil(count * max(min(average, 1), average / size))
     if sorts(x, experts) and not fp8_activations:
-        tiled, routes = sort_into_tiles(count, size, dtype)(arrange(x, weights.gate), experts)
+        tiled, routes = sort_into_tiles(count, size, dtype)(arrange(x, gate), experts)
         work, rows = _Work(size, routes.experts, busy, fp8_activations), _Rows(tiled)
     else:
         routes = route(experts, count, size)
         work = _Work(size, routes.experts, busy, fp8_activations)
-        rows = _prepare(x.astype(dtype), weights.gate, work, routes.sources)
-    outputs = _mlp(rows, weights, activation, work, dtype)
+        rows = _prepare(x.astype(dtype), gate, work, routes.sources)
+    outputs = (_adapted_mlp if isinstance(weights.gate, AdaptedWeight) else _mlp)(
+        rows, weights, activation, work, dtype
+    )
     # Selected and not multiplied away, since rows without work hold whatever was in memory.
     chosen = routing_weights[..., None] * outputs.at[routes.rows].get(mode="clip", wrap_negative_indices=False)
     return jnp.where(routes.rows[..., None] >= 0, chosen, 0).sum(1)
@@ -110,6 +119,27 @@ def _mlp(
         values = activation(*fusible_sum(products, 0))
         activations = _prepare(values if work.fp8 else values.astype(dtype), weights.down, work)
     return _product(activations, weights.down, work)
+
+
+def _adapted_mlp(
+    x: _Rows, weights: MLPWeights, activation: SwiGLU, work: _Work, dtype: DTypeLike
+) -> Float32[Array, "rows out"]:
+    """The kernel multiplies by the bases. XLA adds the adapters' small products, and so has the activation too."""
+    bases = MLPWeights._make(map(base_of, weights))
+    operands, tiling = _plan(x, (bases.gate, bases.up), work)
+    gate, up = fusible_sum(grouped_matmul(tiling, None)(operands)[0], 0)
+    values = activation(gate + _low_rank(x, weights.gate, work), up + _low_rank(x, weights.up, work))
+    activations = _prepare(values.astype(dtype), bases.down, work)
+    return _product(activations, bases.down, work) + _low_rank(activations, weights.down, work)
+
+
+def _low_rank(x: _Rows, weight: Any, work: _Work) -> Float32[Array, "rows out"]:
+    """A lone token has one tile for all of its experts."""
+    dtype, columns = x.values.dtype, x.values.shape[1]
+    a, b = (each.at[work.experts].get(mode="clip").astype(dtype) for each in (weight.a, weight.b))
+    a = arrange(a.reshape(-1, columns), weight.base).reshape(a.shape)
+    tiles = jnp.broadcast_to(x.values.reshape(-1, work.size, columns), (len(a), work.size, columns))
+    return lax.collapse(einsum("tsr,tor->tso", einsum("tsi,tri->tsr", tiles, a).astype(dtype), b), 0, 2)
 
 
 def _product(x: _Rows, weight: Weight, work: _Work) -> Float32[Array, "rows out"]:

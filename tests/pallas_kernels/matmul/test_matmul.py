@@ -10,8 +10,10 @@ import pytest
 
 from pallas_kernels import dispatch
 from pallas_kernels.matmul import MLPWeights, QuantizedWeight, SwiGLU, linear, mlp, routed_mlp, xla
+from pallas_kernels.matmul.quantized import AdaptedWeight
 from pallas_kernels.matmul.tiles import TILES
 from tests.pallas_kernels.forms import both_versions, gpu_forms, running
+from tests.support import exhaustive
 
 BOUND, FP8_PRODUCT_BOUND, FP8_MLP_BOUND = 0.005, 0.03, 0.06
 SILU, CLAMPED = SwiGLU(), SwiGLU(alpha=1.702, limit=1.5, offset=1.0)
@@ -36,6 +38,8 @@ def _small_gpu():
 
 
 def exact(weight):
+    if isinstance(weight, AdaptedWeight):
+        return exact(weight.base) + np.float64(weight.b) @ np.float64(weight.a)
     if not isinstance(weight, QuantizedWeight):
         return np.float64(weight)
     values, scales, divisor, zeros, g_idx = jax.tree.map(np.asarray, weight)
@@ -283,6 +287,20 @@ def test_the_gradient_matches_the_loops_finite_differences(kernels):
 
 
 @gpu_forms()
+@both_versions
+@pytest.mark.parametrize(("name", "tokens"), [("int4", 12), ("bfloat16", 1), *exhaustive((FP8, 37))])
+def test_experts_with_an_adapter(name, tokens, kernels):
+    def adapted(base, rng=np.random.default_rng(0)):  # noqa: B008
+        count, rows, columns = base.shape
+        a, b = rng.normal(size=(count, 4, columns)) / columns**0.5, rng.normal(size=(count, rows, 4)) / 2
+        return AdaptedWeight(base, np.float32(a), np.float32(b))
+
+    weights = MLPWeights._make(map(adapted, stacks(name, 128, 128)))
+    arguments = poisoned(draw(tokens, 128), ROUTINGS["some elsewhere" if tokens > 1 else "random"][:tokens], weights)
+    out = run(routed_mlp, kernels, *arguments, total_experts=12, launches=3 if tokens == 12 else 2)
+    assert error(out, routed_loop(*arguments, SILU)) < BOUND
+
+
 def print_errors():
     for name, fp8 in [*((name, False) for name in ("bfloat16", *FORMATS)), (FP8, True)]:
         x = draw(37, 512, jnp.float16 if name == "float16" else jnp.bfloat16)
