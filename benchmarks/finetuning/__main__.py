@@ -18,6 +18,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("parts", nargs="*", help="facts or race; by default both")
     parser.add_argument("--rounds", type=int, default=1, help="of the race")
+    parser.add_argument("--peft-dtypes", nargs="*", default=["bfloat16", "float32"], help="a CPU may be slow at one")
     options = parser.parse_args()
     if set(options.parts) - set(PARTS) or options.rounds < 1:
         parser.error("the parts are facts and race, and --rounds must be at least 1")
@@ -26,7 +27,7 @@ def main() -> None:
         if "facts" in parts:
             facts.teach(model, Path(scratch))
         if "race" in parts:
-            race.race(model, options.rounds)
+            race.race(model, options.rounds, options.peft_dtypes)
 
 
 if __name__ == "__main__":

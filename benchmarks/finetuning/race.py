@@ -23,12 +23,12 @@ class Run(NamedTuple):
     """Tokens a second, of each step."""
 
 
-def race(model: Path, rounds: int) -> None:
+def race(model: Path, rounds: int, dtypes: list[str]) -> None:
     """A figure is the median of all steps but each run's first, which compiles."""
     texts, rows = _texts(model), []
     entries = {"minimax-jax, bfloat16": (_ours,)} | {
         f"peft, {dtype}, {experts} experts": (_peft, dtype, experts)
-        for dtype in ("bfloat16", "float32")
+        for dtype in dtypes
         for experts in ("eager", "grouped_mm")
     }
     found: dict[str, list[tuple[Run, int]]] = {name: [] for name in entries}

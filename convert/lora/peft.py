@@ -103,6 +103,10 @@ class PeftAdapter:
             a, b = match[0], match[0].replace("lora_A", "lora_B")
             if b in stored and self._add(match["module"], match["inner"], stored[a], stored[b]):
                 del stored[a], stored[b]
+        # A list of names such as q_proj also matches M3's indexer and its tower, where training on text leaves zeros.
+        for name in [name for name in stored if "lora_B" in name and not stored[name].read().any()]:
+            del stored[name]
+            stored.pop(name.replace("lora_B", "lora_A"), None)
         if stored or not self._sources:
             raise CheckpointError(
                 f"{folder / PEFT_WEIGHTS} has {first_few(stored) or 'nothing'}, and only projections, MLPs and experts "
@@ -155,7 +159,7 @@ class PeftAdapter:
         stored = _Stored(
             a,
             b,
-            self._alpha(module) / (math.sqrt(rank) if self._settings.get("use_rslora") else rank),
+            self._alpha(module) / (math.sqrt(rank) if self._settings.flag("use_rslora", False) else rank),
             count,
             transposed,
         )

@@ -23,7 +23,7 @@ from minimax_jax.model.sequences import Mask, Media, RoutedExperts, Sequences
 from minimax_jax.model.sharding import BY_GROUP, own_mesh, pad_to_groups, partition, sharding
 from minimax_jax.model.vision import Vision
 from minimax_jax.model.vocabulary import Vocabulary
-from minimax_jax.model.weights import CAPTURES, Blueprint, per_device, without_captures
+from minimax_jax.model.weights import CAPTURES, Blueprint, per_device
 
 Caches = TypeVar("Caches", LayerCaches, None)
 
@@ -79,7 +79,7 @@ class MiniMax(nnx.Module):
             sequences = Sequences.checked(self.config, tokens, attention_mask, media, routed_experts)
             if not hasattr(self, CAPTURES):
                 return _all_logits(self, sequences)
-            logits, found = _with_aux(without_captures(self), sequences, tuple(range(len(self.layers) + 1)))
+            logits, found = _with_aux(self, sequences, tuple(range(len(self.layers) + 1)))
         for name, value in found._asdict().items():
             if value is not None:
                 self.sow(nnx.Intermediate, name, value)

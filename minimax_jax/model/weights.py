@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
-from typing import Any, Self, TypeVar
+from typing import Any, Self
 
 import jax
 import jax.numpy as jnp
@@ -18,8 +18,6 @@ from minimax_jax.model.sharding import Axes, partition, sharding, ways
 from pallas_kernels.dispatch import Kernels
 
 CAPTURES = "__captures__"
-
-Tree = TypeVar("Tree")
 
 
 class Frozen(nnx.Variable):
@@ -89,15 +87,6 @@ def named_weights(module: Any) -> dict[str, Any]:
     return {name: variable for name, variable in named.items() if CAPTURES not in name}
 
 
-def without_captures(modules: Tree) -> Tree:
-    """A copy without what `nnx.capture` has hung on every module."""
-    twin = jax.tree.map(lambda array: array, modules)
-    for _, module in list(nnx.iter_modules(twin)):
-        if hasattr(module, CAPTURES):
-            delattr(module, CAPTURES)
-    return twin
-
-
 def check_alike(given: Mapping[str, Any], wanted: Mapping[str, Any], other: str) -> None:
     """Two models' weights must have the same names and shapes, but for spare experts."""
     for name in sorted(given.keys() ^ wanted.keys()):
@@ -112,8 +101,10 @@ def per_device(
     modules: Any, mesh: Mesh, function: Callable[..., Any], in_specs: tuple[Any, ...], out_specs: Any
 ) -> Callable[..., Any]:
     """Turn `function(local_modules, *local_args)` into a function of the global `args`."""
-    weights, structure = jax.tree.flatten(without_captures(modules) if hasattr(modules, CAPTURES) else modules)
-    specs = [partition(variable.axes) for variable in named_weights(modules).values()]
+    weights, structure = jax.tree.flatten(modules)
+    # What `nnx.capture` hangs on a module has no axes, and any number of leaves.
+    variables = jax.tree.leaves(modules, is_leaf=lambda node: isinstance(node, nnx.Variable))
+    specs = [partition(getattr(each, "axes", ())) for each in variables for _ in jax.tree.leaves(each)]
     mapped = jax.shard_map(
         lambda weights, *args: function(jax.tree.unflatten(structure, weights), *args),
         mesh=mesh,

@@ -69,6 +69,9 @@ def test_peft_agrees_about_ours_and_we_about_its(checkpoint, tmp_path, name, rec
     )
     torch.manual_seed(0)
     theirs = peft.get_peft_model(load_model(checkpoint(name)), settings)
+    for each, weight in theirs.named_parameters():
+        if "indexer" in each and "lora_B" in each:
+            weight.data.zero_()  # As training leaves it.
     theirs.peft_config["default"].base_model_name_or_path = str(checkpoint(name))
     theirs.save_pretrained(tmp_path / "theirs", save_embedding_layers=False)
     record_property("gaps", gaps := [*gaps, gap(theirs, tmp_path / "theirs")])
@@ -82,7 +85,7 @@ def test_an_adapter_goes_out_and_comes_back(checkpoint, tmp_path, command):
     for name in expected:
         np.testing.assert_allclose(found[name], expected[name], atol=1e-7)
     assert json.loads(command("plan", tmp_path / "peft", "--json")[1])["fits"]
-    assert "has no adapter" in command("export", checkpoint("m3"), tmp_path / "none", "--peft")[2]
+    assert "has no adapter" in command("export", checkpoint("m3"), tmp_path / "none", "--peft")[0]
 
 
 def test_older_spellings_of_the_experts(write):

@@ -85,11 +85,12 @@ def test_nnx_capture_gives_them_and_leaves_the_model_whole(checkpoint):
 def test_two_data_shards_of_four_devices_give_one_devices_loss_and_gradients(checkpoint, name, record_property):
     mesh = jax.make_mesh((2, 4), ("data", "model"), (jax.sharding.AxisType.Auto,) * 2)
     tokens = np.random.RandomState(0).randint(0, 256, (4, 40))
-    mask, step = np.arange(40) >= np.array([[0], [9], [30], [2]]), nnx.jit(nnx.value_and_grad(minimax_jax.loss))
-    right, expected = step(minimax_jax.load(checkpoint(name), **QUICK), tokens, attention_mask=mask)
+    mask = np.arange(40) >= np.array([[0], [9], [30], [2]])
+    step = nnx.jit(nnx.value_and_grad(lambda model, tokens: minimax_jax.loss(model, tokens, attention_mask=mask)))
+    right, expected = step(minimax_jax.load(checkpoint(name), **QUICK), tokens)
     with jax.set_mesh(mesh):
         model = minimax_jax.load(checkpoint(name), dtype="float32", mesh=mesh)
-        loss, found = step(model, jax.device_put(tokens, jax.P("data")), attention_mask=mask)
+        loss, found = step(model, jax.device_put(tokens, jax.P("data")))
     errors = [
         np.abs(np.asarray(a[...]) - np.asarray(b[...])).max()
         for a, b in zip(*(named_weights(each).values() for each in (found, expected)), strict=True)

@@ -85,7 +85,11 @@ def test_sharegpts_calls_and_tools_are_json_in_strings(tmp_path):
         ([{"text": "Hi"}, {"question": "Hi"}], write_parquet, "record 2: It must have exactly one of"),
         ([{"text": "Hi"}, 7], write_array, "record 2: It must be a JSON object"),
         ([{"instruction": "Hi", "output": ""}], write_lines, "line 1: Message 1 is an empty answer"),
-        ([{"conversations": [{"from": "cat", "value": "Hi"}]}], write_lines, "line 1: .*'cat'"),
+        (
+            [{"conversations": [{"from": "cat", "value": "Hi"}]}],
+            write_lines,
+            "line 1: Message 0 must be .* whose role is",
+        ),
         (b'[{"text": "a"},\n{"text": "b"}', lambda path, data: path.write_bytes(data), "JSON .* line 2, column 14"),
         (b"PAR1 and no more", lambda path, data: path.write_bytes(data), "not a whole Parquet file"),
     ],

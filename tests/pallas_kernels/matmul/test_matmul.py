@@ -293,7 +293,7 @@ def test_experts_with_an_adapter(name, tokens, kernels):
     def adapted(base, rng=np.random.default_rng(0)):  # noqa: B008
         count, rows, columns = base.shape
         a, b = rng.normal(size=(count, 4, columns)) / columns**0.5, rng.normal(size=(count, rows, 4)) / 2
-        return AdaptedWeight(base, np.float32(a), np.float32(b))
+        return AdaptedWeight(base, *(np.float32(each.astype(jnp.bfloat16)) for each in (a, b)))
 
     weights = MLPWeights._make(map(adapted, stacks(name, 128, 128)))
     arguments = poisoned(draw(tokens, 128), ROUTINGS["some elsewhere" if tokens > 1 else "random"][:tokens], weights)
