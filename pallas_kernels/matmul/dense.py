@@ -14,6 +14,8 @@ from pallas_kernels.dispatch import with_cpu_form
 from pallas_kernels.matmul import cpu
 from pallas_kernels.matmul.quantized import AdaptedWeight, QuantizedWeight, Weight, dequantize, round_to_fp8
 
+GateAndUp = tuple[Float32[Array, "rows width"], Float32[Array, "rows width"]]
+
 
 @with_cpu_form(cpu.suits)
 def reads_in_place(dtype: jnp.dtype, *weights: Weight) -> bool:
@@ -116,9 +118,22 @@ def mlp(
     weights: MLPWeights,
     activation: SwiGLU,
     fp8_activations: bool = False,
+) -> Float32[Array, "rows hidden"]:
+    return project_down(gate_and_up(x, weights, fp8_activations), weights.down, activation, fp8_activations, x.dtype)
+
+
+def gate_and_up(x: Float[Array, "rows hidden"], weights: MLPWeights, fp8_activations: bool) -> GateAndUp:
+    return matmul(x, weights.gate, fp8_activations), matmul(x, weights.up, fp8_activations)
+
+
+def project_down(
+    inputs: GateAndUp,
+    down: Weight,
+    activation: SwiGLU,
+    fp8_activations: bool,
+    dtype: jnp.dtype,
     routing_weights: Float32[Array, " rows"] | None = None,
 ) -> Float32[Array, "rows hidden"]:
-    """`routing_weights` scale each row before the last product, so their gradient does not need its result."""
-    activations = activation(matmul(x, weights.gate, fp8_activations), matmul(x, weights.up, fp8_activations))
-    activations = activations if routing_weights is None else routing_weights[:, None] * activations
-    return matmul(activations if fp8_activations else activations.astype(x.dtype), weights.down, fp8_activations)
+    """`routing_weights` scale each row before the product, so their gradient does not need its result."""
+    activations = activation(*inputs) if routing_weights is None else routing_weights[:, None] * activation(*inputs)
+    return matmul(activations if fp8_activations else activations.astype(dtype), down, fp8_activations)

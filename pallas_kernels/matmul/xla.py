@@ -5,6 +5,7 @@ The cost follows the choices, not the number of experts, and no token is dropped
 """
 
 import functools
+import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -18,12 +19,23 @@ from pallas_kernels.common.compat import pin_to_loop
 from pallas_kernels.common.runs import Carry, Run, fold_runs, sort_items
 from pallas_kernels.dispatch import has_grouped_product, with_cpu_form
 from pallas_kernels.matmul import cpu
-from pallas_kernels.matmul.dense import MLPWeights, SwiGLU, matmul, mlp, reads_in_place
+from pallas_kernels.matmul.dense import (
+    GateAndUp,
+    MLPWeights,
+    SwiGLU,
+    gate_and_up,
+    matmul,
+    mlp,
+    project_down,
+    reads_in_place,
+)
 from pallas_kernels.matmul.quantized import AdaptedWeight, QuantizedWeight, Weight
 
 __all__ = ["linear", "mlp", "routed_mlp"]
 
 STREAMED_CHOICES = 16
+MOST_KEPT = 2**25
+"""Values of a layer's gate: 256 MiB with its up."""
 
 
 class _Tile(NamedTuple):
@@ -157,15 +169,30 @@ def _small_tile(size: int) -> int | None:
     return None
 
 
-def _forward(*arguments: Any) -> tuple[Array, tuple]:
-    return tiled_mlp(*arguments), arguments[:4]
+def _forward(
+    x: Array, experts: Array, routing_weights: Array, weights: MLPWeights, size: int, activation: SwiGLU, fp8: bool
+) -> tuple[Array, tuple]:
+    """It keeps each choice's gate and up for the backward pass, unless they would take too much memory."""
+    inputs, shape = (x, experts, routing_weights, weights), (experts.size, weights.gate.shape[1])
+    if math.prod(shape) > MOST_KEPT:
+        return tiled_mlp(*inputs, size, activation, fp8), (inputs, None)
+
+    def add(carry: tuple[Array, GateAndUp], tile: _Tile) -> tuple[Array, GateAndUp]:
+        (out, kept), products = carry, gate_and_up(tile.x, tile.weights, fp8)
+        outputs = tile.routing_weights[:, None] * project_down(products, tile.weights.down, activation, fp8, x.dtype)
+        kept = jax.tree.map(lambda whole, part: whole.at[tile.choices].set(part, mode="drop"), kept, products)
+        return out.at[tile.tokens].add(outputs, mode="drop"), kept
+
+    zeros = jnp.zeros(shape, jnp.float32)
+    out, kept = _fold_tiles(add, (jnp.zeros(x.shape, jnp.float32), (zeros, zeros)), inputs, size)
+    return out, (inputs, kept)
 
 
 def _backward(
     size: int, activation: SwiGLU, fp8_activations: bool, saved: tuple, d_out: Array
 ) -> tuple[Array, None, Array, MLPWeights]:
     """JAX cannot reverse a loop whose length is only known at run time, so this walks the tiles again."""
-    x, experts, routing_weights, weights = saved
+    (x, experts, routing_weights, weights), kept = saved
 
     def without_constants(weight: Weight) -> Any:
         """Quantized and adapted weights have no gradient, and so need no room for one."""
@@ -176,11 +203,16 @@ def _backward(
     def trained(weights: MLPWeights) -> MLPWeights:
         return MLPWeights._make(map(without_constants, weights))
 
-    def part(x: Array, routing_weights: Array, weights: MLPWeights) -> Array:
-        return mlp(x, weights, activation, fp8_activations, routing_weights)
+    def part(choices: Array, x: Array, routing_weights: Array, weights: MLPWeights) -> Array:
+        products = gate_and_up(x, weights, fp8_activations)
+        if kept is not None:
+            products = _known(
+                products, jax.tree.map(lambda each: each.at[choices].get(mode="fill", fill_value=0), kept)
+            )
+        return project_down(products, weights.down, activation, fp8_activations, x.dtype, routing_weights)
 
     def add(totals: tuple[Array, Array, MLPWeights], tile: _Tile) -> tuple[Array, Array, MLPWeights]:
-        _, pull_back = jax.vjp(part, tile.x, tile.routing_weights, tile.weights)
+        _, pull_back = jax.vjp(functools.partial(part, tile.choices), tile.x, tile.routing_weights, tile.weights)
         d_x, d_routing_weights, d_weights = pull_back(d_out.at[tile.tokens].get(mode="fill", fill_value=0))
         places = tile.tokens, tile.choices, jax.tree.map(lambda _: tile.expert, totals[2])
         parts = d_x, d_routing_weights, trained(d_weights)
@@ -188,9 +220,16 @@ def _backward(
 
     inputs = x, routing_weights.ravel(), trained(weights)
     zeros = jax.tree.map(lambda like: jnp.zeros(like.shape, jnp.float32), inputs)
-    totals = _fold_tiles(add, zeros, saved, size)
+    totals = _fold_tiles(add, zeros, saved[0], size)
     d_x, d_routing_weights, d_weights = jax.tree.map(lambda total, like: total.astype(like.dtype), totals, inputs)
     return d_x, None, d_routing_weights.reshape(experts.shape), d_weights
 
 
+@jax.custom_jvp
+def _known(computed: GateAndUp, values: GateAndUp) -> GateAndUp:
+    """The derivative of the first, with the equal values of the second, so that the first need not be computed."""
+    return values
+
+
+_known.defjvp(lambda primals, tangents: (primals[1], tangents[0]))
 tiled_mlp.defvjp(_forward, _backward)

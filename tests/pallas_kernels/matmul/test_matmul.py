@@ -267,7 +267,9 @@ def test_a_projection_of_fp8_activations_is_within_half_a_step_of_each(kernels):
 
 
 @both_versions
-def test_the_gradient_matches_the_loops_finite_differences(kernels):
+@pytest.mark.parametrize("kept", [0, xla.MOST_KEPT])
+def test_the_gradient_matches_the_loops_finite_differences(kernels, kept, monkeypatch):
+    monkeypatch.setattr(xla, "MOST_KEPT", kept)
     x, experts, routing_weights, weights = poisoned(draw(37, 128), ROUTINGS["random"], stacks("bfloat16", 128, 192))
     d_out = np.random.default_rng(0).normal(size=x.shape)
 
