@@ -20,8 +20,9 @@ from minimax_jax.engine.sampler import NO_TOKEN, Options, choose
 from minimax_jax.errors import InputError, check_integer, check_token_ids, known
 from minimax_jax.model.batch import Batch
 from minimax_jax.model.cache import LayerCaches, allocate, describe_caches, pages_for
+from minimax_jax.model.meshes import on_own_mesh
 from minimax_jax.model.sequences import Media, with_media
-from minimax_jax.model.sharding import by_group, own_mesh, sharding, ways
+from minimax_jax.model.sharding import by_group, sharding, ways
 from minimax_jax.model.stack import MiniMax, forward, whole_logits
 from pallas_kernels.attention.packing import Packing
 
@@ -42,7 +43,7 @@ class Cache:
     max_length: int = field(metadata={"static": True})
 
 
-@own_mesh()
+@on_own_mesh
 def init_cache(model: MiniMax, batch_size: int, max_length: int, *, kv_cache_dtype: DTypeLike = "auto") -> Cache:
     """An empty cache for `batch_size` sequences of up to `max_length` tokens, sharded like the model."""
     check_integer("batch_size", batch_size, least=1)
@@ -61,7 +62,7 @@ def init_cache(model: MiniMax, batch_size: int, max_length: int, *, kv_cache_dty
     return Cache(allocate(jax.tree.map(for_each_row, row)), allocate(lengths), max_length)
 
 
-@own_mesh()
+@on_own_mesh
 def prefill(
     model: MiniMax,
     cache: Cache,
@@ -79,7 +80,7 @@ def prefill(
     return _extend(model, cache, tokens, lengths, media, decode=False)
 
 
-@own_mesh()
+@on_own_mesh
 def decode_step(model: MiniMax, cache: Cache, tokens: Int[ArrayLike, " batch"]) -> tuple[Logits, Cache]:
     """Append one token to each row, and return the logits that follow it, as `prefill` does."""
     check_token_ids("tokens", tokens, ndim=1, vocab_size=model.config.vocab_size)
@@ -90,7 +91,7 @@ def decode_step(model: MiniMax, cache: Cache, tokens: Int[ArrayLike, " batch"]) 
     return _extend(model, cache, tokens[:, None], ones, decode=True)
 
 
-@own_mesh()
+@on_own_mesh
 def generate(
     model: MiniMax,
     tokens: Int[ArrayLike, "batch length"],

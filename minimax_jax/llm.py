@@ -31,7 +31,7 @@ from minimax_jax.errors import InputError, check_choice
 from minimax_jax.loading.prepare import PreparedModel, prepare
 from minimax_jax.loading.sharing import described, prepare_shared, take_weights
 from minimax_jax.loading.tokenizers import read_template
-from minimax_jax.model.sharding import own_mesh
+from minimax_jax.model.meshes import own_mesh
 from minimax_jax.model.stack import MiniMax
 from minimax_jax.outputs import RequestOutput, SpecDecodingStats
 from minimax_jax.runtime import enable_compilation_cache, request_memory_pool

@@ -1,6 +1,6 @@
 """Prints the study of docs/accuracy.md and draws its plots. Needs matplotlib, and torch for all but `costs`.
 
-Run it from the repository's root: python -m benchmarks.precision [drift] [upstream] [rules] [trained] [costs]
+From the repository's root: python -m benchmarks.precision [drift] [upstream] [rules] [trained] [rollouts] [costs]
 """
 
 import argparse
@@ -85,6 +85,12 @@ def trained(scratch: Path, images: Path) -> None:
     _summarise("Trained hybrid", _break_each_rule(SMALL_HYBRID, runs.chat_tokens(SHORT)))
 
 
+def rollouts(scratch: Path, images: Path) -> None:
+    from benchmarks.precision import rollouts
+
+    table(("Sampler against trainer", "Mean gap", "Largest", "Correlation"), rollouts.gaps(SMALL_HYBRID))
+
+
 def prices(scratch: Path, images: Path) -> None:
     table(("Rule", "Memory it adds", "CPU time, kept", "Broken"), costs.costs())
     print(
@@ -145,7 +151,14 @@ def _summarise(model: str, found: Mapping[str, Errors]) -> None:
     table(header, [(name, *row(errors)) for name, errors in found.items()])
 
 
-PARTS = {"drift": drift, "upstream": upstream, "rules": rules, "trained": trained, "costs": prices}
+PARTS = {
+    "drift": drift,
+    "upstream": upstream,
+    "rules": rules,
+    "trained": trained,
+    "rollouts": rollouts,
+    "costs": prices,
+}
 
 
 def main() -> None:

@@ -73,6 +73,10 @@ def decode_in_transformers(folder: Path, tokens: Tokens, dtype: str = "bfloat16"
     So after the first token a call takes `stride` of them, which is the same recurrence, only sooner.
     """
     model = transformers.MiniMaxForCausalLM.from_pretrained(folder, dtype=dtype, experts_implementation="eager")
+    return decode_with(model, tokens, stride)
+
+
+def decode_with(model: transformers.PreTrainedModel, tokens: Tokens, stride: int = 250) -> Trace:
     ids, cache, parts = torch.tensor(tokens, dtype=torch.long), None, []
     with torch.inference_mode():
         for start, end in itertools.pairwise([0, *range(1, len(ids), stride), len(ids)]):

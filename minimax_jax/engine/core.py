@@ -23,7 +23,7 @@ from minimax_jax.engine.worker.packing import locate
 from minimax_jax.engine.worker.runner import Outputs, Runner
 from minimax_jax.engine.worker.steps import REJECTED, Scores
 from minimax_jax.errors import InputError
-from minimax_jax.model.sharding import own_mesh
+from minimax_jax.model.meshes import own_mesh
 from minimax_jax.model.stack import MiniMax
 from minimax_jax.outputs import Logprob, TokenLogprobs
 from minimax_jax.progress import progress_bar

@@ -30,8 +30,8 @@ from minimax_jax.loading.prepare import PreparedModel
 from minimax_jax.loading.tokenizers import choose_tokenizer
 from minimax_jax.loading.weights import read_variables
 from minimax_jax.model.layers.linear import Linear
+from minimax_jax.model.meshes import own_mesh
 from minimax_jax.model.origin import Origin
-from minimax_jax.model.sharding import own_mesh
 from minimax_jax.model.stack import MiniMax
 from minimax_jax.model.weights import Blueprint, Frozen, named_weights
 

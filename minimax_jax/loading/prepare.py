@@ -35,8 +35,9 @@ from minimax_jax.loading.kernels import choose_kernels, for_device
 from minimax_jax.loading.speculation import Speculation, prepare_speculation
 from minimax_jax.loading.tokenizers import choose_tokenizer
 from minimax_jax.loading.weights import Source, load_weights, stop_tokens
+from minimax_jax.model.meshes import mesh_like, own_mesh
 from minimax_jax.model.origin import Origin
-from minimax_jax.model.sharding import AnyMesh, make_mesh, mesh_like, own_mesh
+from minimax_jax.model.sharding import AnyMesh, make_mesh
 from minimax_jax.model.stack import MiniMax
 from minimax_jax.model.weights import Blueprint, named_weights
 from minimax_jax.runtime import request_memory_pool

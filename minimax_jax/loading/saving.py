@@ -20,7 +20,7 @@ from minimax_jax.config.engine import LoadOptions
 from minimax_jax.errors import InputError
 from minimax_jax.loading.prepare import describe_model
 from minimax_jax.loading.weights import as_held, read_variables, without_spare_experts
-from minimax_jax.model.sharding import own_mesh
+from minimax_jax.model.meshes import own_mesh
 from minimax_jax.model.stack import MiniMax
 from minimax_jax.model.weights import check_alike, named_weights
 

@@ -20,7 +20,8 @@ from minimax_jax.loading.tokenizers import choose_tokenizer
 from minimax_jax.loading.weights import cast, without_spare_experts
 from minimax_jax.model.cache import bytes_per_device
 from minimax_jax.model.fusing import fused
-from minimax_jax.model.sharding import own_mesh, sharding
+from minimax_jax.model.meshes import own_mesh
+from minimax_jax.model.sharding import sharding
 from minimax_jax.model.stack import MiniMax
 from minimax_jax.model.weights import check_alike, named_weights
 

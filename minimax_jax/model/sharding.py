@@ -6,10 +6,9 @@ them, one for each alone, and one for neither; most have size 1. A KV head that 
 replicated: it keeps its checkpoint's shape, and its gradient is summed over the copies.
 """
 
-import contextlib
 import functools
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -35,7 +34,6 @@ LOGICAL_AXES = {
     "expert_width": ("kv", "rest"),
 }
 
-_DATA_NAMES = (DATA_AXIS, "batch", "dp", "fsdp", "replica")
 
 REPLICATED = PartitionSpec()
 
@@ -83,15 +81,6 @@ def by_group(
     return mapped
 
 
-@contextlib.contextmanager
-def own_mesh() -> Iterator[None]:
-    """Set aside any mesh that the caller has made current. Arrays and `shard_map` here all name the model's."""
-    current = jax.sharding.get_abstract_mesh()
-    foreign = not current.empty and current.axis_names != MESH_AXES
-    with jax.sharding.use_abstract_mesh(AbstractMesh((), ())) if foreign else contextlib.nullcontext():
-        yield
-
-
 def pad_to_groups(mesh: AnyMesh, x: Shaped[ArrayLike, "rows *rest"]) -> Shaped[Array, "padded *rest"]:
     """With the last row repeated, until every group can have as many."""
     x = jnp.asarray(x)
@@ -118,18 +107,6 @@ def make_mesh(
         )
     shape = mesh_shape(config, size, expert_parallel_size, most, groups)
     return Mesh(np.array(devices[:needed]).reshape(shape), MESH_AXES)
-
-
-def mesh_like(config: ModelConfig, given: Mesh, expert_parallel_size: int | None) -> Mesh:
-    """On the devices of a caller's mesh, in their order. Its data axis counts the groups, and the others make one."""
-    if not isinstance(given, Mesh):
-        raise InputError(f"mesh must be a jax.sharding.Mesh, not {type(given).__name__}.")
-    names = [name for name, size in given.shape.items() if size > 1]
-    data = [name for name in names if name in _DATA_NAMES]
-    if names[: len(data)] != data:
-        raise InputError(f"The mesh's axes are {given.axis_names}, but {data[-1]!r} must come before the model's.")
-    groups = math.prod(given.shape[name] for name in data)
-    return make_mesh(config, given.size // groups, expert_parallel_size, list(given.devices.flat), groups)
 
 
 def workable_sizes(config: ModelConfig, expert_parallel_size: int | None, most: int, groups: int = 1) -> list[int]:

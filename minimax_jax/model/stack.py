@@ -18,9 +18,10 @@ from minimax_jax.model.layers.block import Block
 from minimax_jax.model.layers.lightning import decay_slopes
 from minimax_jax.model.layers.linear import Embedding
 from minimax_jax.model.layers.norm import RMSNorm
+from minimax_jax.model.meshes import on_own_mesh
 from minimax_jax.model.origin import Origin
 from minimax_jax.model.sequences import Mask, Media, RoutedExperts, Sequences
-from minimax_jax.model.sharding import BY_GROUP, own_mesh, pad_to_groups, partition, sharding
+from minimax_jax.model.sharding import BY_GROUP, pad_to_groups, partition, sharding
 from minimax_jax.model.vision import Vision
 from minimax_jax.model.vocabulary import Vocabulary
 from minimax_jax.model.weights import CAPTURES, Blueprint, per_device
@@ -66,6 +67,7 @@ class MiniMax(nnx.Module):
         self.lm_head = Embedding(blueprint / "lm_head") if "lm_head.weight" in blueprint else None
         self.vision = Vision(blueprint / "vision", config.vision) if config.vision else None
 
+    @on_own_mesh
     def __call__(
         self,
         tokens: Int[ArrayLike, "batch length"],
@@ -75,11 +77,10 @@ class MiniMax(nnx.Module):
         routed_experts: RoutedExperts | None = None,
     ) -> Float32[Array, "batch length vocab"]:
         """The logits at every position, with no cache, and zeros at padding. This is the differentiable path."""
-        with own_mesh():
-            sequences = Sequences.checked(self.config, tokens, attention_mask, media, routed_experts)
-            if not hasattr(self, CAPTURES):
-                return _all_logits(self, sequences)
-            logits, found = _with_aux(self, sequences, tuple(range(len(self.layers) + 1)))
+        sequences = Sequences.checked(self.config, tokens, attention_mask, media, routed_experts)
+        if not hasattr(self, CAPTURES):
+            return _all_logits(self, sequences)
+        logits, found = _with_aux(self, sequences, tuple(range(len(self.layers) + 1)))
         for name, value in found._asdict().items():
             if value is not None:
                 self.sow(nnx.Intermediate, name, value)
@@ -96,6 +97,7 @@ class MiniMax(nnx.Module):
         return per_device(self, self.mesh, function, in_specs, out_specs)
 
 
+@on_own_mesh
 def intermediates(
     model: MiniMax,
     tokens: Int[ArrayLike, "batch length"],
@@ -112,8 +114,7 @@ def intermediates(
     for layer in (layers := tuple(layers)):
         if not isinstance(layer, numbers.Integral) or not 0 <= layer <= len(model.layers):
             raise InputError(f"layers must be whole numbers from 0 to {len(model.layers)}, not {layer!r}.")
-    with own_mesh():
-        return _with_aux(model, Sequences.checked(model.config, tokens, attention_mask, media, routed_experts), layers)
+    return _with_aux(model, Sequences.checked(model.config, tokens, attention_mask, media, routed_experts), layers)
 
 
 def forward(model: MiniMax, batch: Batch, caches: Caches) -> tuple[Hidden, Caches]:

@@ -10,7 +10,7 @@ from jaxtyping import Array, Float, Int32
 
 from minimax_jax.config.media import MediaOptions
 from minimax_jax.errors import check_token_ids
-from minimax_jax.model.sharding import own_mesh
+from minimax_jax.model.meshes import on_own_mesh
 from minimax_jax.model.stack import MiniMax
 from minimax_jax.model.vision import Vision
 from minimax_jax.multimodal.parts import listed_parts
@@ -19,7 +19,7 @@ from minimax_jax.multimodal.segments import Placeholder, Segment
 from minimax_jax.tokenizer import Tokenizer
 
 
-@own_mesh()
+@on_own_mesh
 def embed_media(
     model: MiniMax,
     tokenizer: Any,

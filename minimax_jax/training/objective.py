@@ -11,8 +11,9 @@ from jaxtyping import Array, ArrayLike, Bool, Float32, Int
 from minimax_jax.errors import InputError
 from minimax_jax.model.batch import Batch, Hidden
 from minimax_jax.model.layers.block import Block
+from minimax_jax.model.meshes import on_own_mesh
 from minimax_jax.model.sequences import Mask, Media, RoutedExperts, Sequences
-from minimax_jax.model.sharding import BY_GROUP, own_mesh, ways
+from minimax_jax.model.sharding import BY_GROUP, ways
 from minimax_jax.model.stack import MiniMax, run_layers, unembed
 
 CHUNK = 128
@@ -31,7 +32,7 @@ class Losses(NamedTuple):
     """The load-balancing loss: the mean of `MoE.imbalance` over the layers that route, and over the groups."""
 
 
-@own_mesh()
+@on_own_mesh
 def token_logprobs(
     model: MiniMax,
     tokens: Int[ArrayLike, "batch length"],
@@ -49,7 +50,7 @@ def token_logprobs(
     return _token_logprobs(model, sequences, jnp.ones(sequences.tokens.shape, bool), recompute)[0][:, 1:]
 
 
-@own_mesh()
+@on_own_mesh
 def loss(
     model: MiniMax,
     tokens: Int[ArrayLike, "batch length"],

@@ -27,7 +27,8 @@ from minimax_jax.distributed import Hosts, join
 from minimax_jax.errors import InputError
 from minimax_jax.loading.prepare import PreparedModel, prepare
 from minimax_jax.loading.weights import stop_tokens
-from minimax_jax.model.sharding import own_mesh, sharding
+from minimax_jax.model.meshes import own_mesh
+from minimax_jax.model.sharding import sharding
 from minimax_jax.model.weights import named_weights
 from minimax_jax.runtime import enable_compilation_cache, request_memory_pool
 from minimax_jax.training.batches import LEAST_TO_HOLD_OUT, Packer, hold_out, shuffled

@@ -100,6 +100,15 @@ def test_two_data_shards_of_four_devices_give_one_devices_loss_and_gradients(che
     assert model.mesh.shape["data"] == 2
 
 
+def test_a_mesh_of_explicit_axes_may_hold_the_tokens_but_not_be_current(checkpoint):
+    mesh, (tokens, expected) = jax.make_mesh((2, 1), ("data", "model")), tiny.reference("m2")
+    model = minimax_jax.load(checkpoint("m2"), dtype="float32", mesh=mesh)
+    rows = jax.device_put(np.stack([tokens[:9]] * 2), jax.NamedSharding(mesh, jax.P("data")))
+    np.testing.assert_allclose(np.asarray(model(rows))[1], expected[:9], atol=1e-4)
+    with jax.set_mesh(mesh), pytest.raises(InputError, match=r"AxisType\.Auto"):
+        model(rows)
+
+
 @pytest.mark.parametrize(
     ("call", "message"),
     [

@@ -3,12 +3,14 @@
 import json
 import re
 import types
+from dataclasses import replace
 
 import jax
 import jax.numpy as jnp
 import pytest
 
 from benchmarks.released_sizes import faults
+from convert.lora.adapters import adapter_tensors
 from minimax_jax.engine.worker.buckets import Bucket
 from minimax_jax.engine.worker.packing import pack
 from minimax_jax.engine.worker.programs import Programs
@@ -50,6 +52,16 @@ def test_a_decode_step_is_as_planned(config, count, quantize, collectives, recor
     assert faults(step, make_plan(deployment), layers) == []
     assert sum(step.collectives.values()) == collectives + 2
     assert step.kernel_launches >= 3 * layers
+
+
+@pytest.mark.h100
+@pytest.mark.usefixtures("_compiler")
+@pytest.mark.exhaustive
+def test_an_adapter_keeps_the_experts_on_their_kernels():
+    plain = deploy(M2 | {"num_hidden_layers": 2, "attn_type_list": [1] * 2}, 8)
+    step = compile_step(replace(plain, tensors=plain.tensors | adapter_tensors(plain.config, 16)), "decode")
+    assert step.kernel_launches >= compile_step(plain, "decode").kernel_launches
+    assert not step.model.host_waits
 
 
 @pytest.mark.h100

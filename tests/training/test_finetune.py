@@ -1,8 +1,10 @@
 """Whole runs, and what becomes of their results."""
 
 import json
+import re
 import shutil
 import signal
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -11,11 +13,15 @@ import minimax_jax
 from convert import CheckpointError, check_checkpoint, convert_checkpoint, open_checkpoint
 from minimax_jax import InputError, finetune
 from minimax_jax.cli import training
+from minimax_jax.config.training import TrainingOptions
+from minimax_jax.model.cache import bytes_per_device
+from minimax_jax.training import trainable
 from minimax_jax.training.run import TrainingStep
+from minimax_jax.training.step import Trainer
 from minimax_jax.verify.metrics import narrow_share
 from tests import numpy_model, tiny
 from tests.convert.helpers import assert_same_bits, read_all
-from tests.support import SMALL_FLAGS, run_python, small_llm
+from tests.support import SMALL_FLAGS, greedy, run_python, small_llm
 from tests.training.helpers import QUICK, QUICK_FLAGS, exchange, merged, token_losses, write_adapter, write_lines
 
 FACTS = {"Sky?": "Blue.", "Sun?": "Hot.", "Sea?": "Wet."}
@@ -62,6 +68,37 @@ def test_three_groups_train_as_one_device_does_on_three_batches_a_step(base, tex
         assert np.linalg.norm(found[name] - expected[name]) <= 0.01 * np.linalg.norm(expected[name] - before[name]), (
             name
         )
+
+
+def test_groups_share_out_the_optimisers_state(base):
+    def moments(groups):
+        trainer = Trainer(minimax_jax.load(base, **QUICK, data_parallel_size=groups), TrainingOptions(full=True))
+        return bytes_per_device(trainer.state.optimizer)
+
+    assert moments(2) == pytest.approx(moments(1) / 2, rel=0.001)
+
+
+@pytest.mark.exhaustive
+def test_layers_are_recomputed_only_when_memory_is_short_and_it_changes_nothing(
+    base, texts, tmp_path, caplog, monkeypatch
+):
+    caplog.set_level("INFO", "minimax_jax")
+    roomy = finetune(base, texts, tmp_path / "roomy", steps=2, **QUICK)
+    assert "recomputing" not in caplog.text
+    monkeypatch.setattr(trainable, "host_memory", lambda: 2**23)
+    assert finetune(base, texts, tmp_path / "tight", steps=2, **QUICK).losses == pytest.approx(roomy.losses, abs=1e-5)
+    assert "recomputing" in caplog.text
+
+
+@pytest.mark.exhaustive
+def test_the_rl_example_lifts_the_held_out_reward(tmp_path):
+    run = run_python(Path(__file__).parents[2] / "examples" / "rl.py", 40, tmp_path / "tuned", XLA_FLAGS=None)
+    first, *_, last = map(float, re.findall(r"reward (\S+),", run.stdout))
+    assert (first < 0.1, last > 0.7) == (True, True), run.stdout
+    assert (
+        small_llm(tmp_path / "tuned").chat([{"role": "user", "content": "3+4?"}], greedy(9))[0].outputs[0].text
+        == "3+4 is 7."
+    )
 
 
 def test_the_command_teaches_an_fp8_model_and_other_commands_take_the_result(
