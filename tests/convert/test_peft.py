@@ -51,7 +51,7 @@ def test_peft_agrees_about_ours_and_we_about_its(checkpoint, tmp_path, name, rec
             expected = theirs.eval()(torch.tensor(TOKENS), use_cache=False).logits.numpy()
             with theirs.disable_adapter():
                 assert np.abs(theirs(torch.tensor(TOKENS), use_cache=False).logits.numpy() - expected).max() > 0.1
-        return np.abs(minimax_jax.load(folder, **QUICK)(TOKENS) - expected).max()
+        return float(np.abs(minimax_jax.load(folder, **QUICK)(TOKENS) - expected).max())
 
     ours, _ = write_adapter(checkpoint(name), tmp_path / "ours", rank=2)
     exported = export_checkpoint(ours, tmp_path / "exported", peft=True)

@@ -89,7 +89,7 @@ def test_the_trainer_finds_the_samplers_logprobs_and_experts(checkpoint, name, g
     tokens = np.array([[-1] * (150 - len(ids)) + ids for ids, _ in rollouts])
     found = np.asarray(token_logprobs(model, tokens, attention_mask=tokens >= 0))[:, -15:]
     sampled = [[each[t].logprob for t, each in zip(one.token_ids, one.logprobs, strict=True)] for _, one in rollouts]
-    record_property("gap", np.abs(found - sampled).max())
+    record_property("gap", float(np.abs(found - sampled).max()))
     np.testing.assert_allclose(found, sampled, atol=1e-4, rtol=0)
     experts = np.asarray(minimax_jax.intermediates(model, tokens, attention_mask=tokens >= 0)[1].routed_experts)
     for row, (ids, one) in zip(experts, rollouts, strict=True):

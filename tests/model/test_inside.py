@@ -95,7 +95,7 @@ def test_two_data_shards_of_four_devices_give_one_devices_loss_and_gradients(che
         np.abs(np.asarray(a[...]) - np.asarray(b[...])).max()
         for a, b in zip(*(named_weights(each).values() for each in (found, expected)), strict=True)
     ]
-    record_property("largest error", max(errors))
+    record_property("largest error", float(max(errors)))
     assert max(*errors, abs(float(loss) - float(right))) < 1e-5
     assert model.mesh.shape["data"] == 2
 
