@@ -32,11 +32,11 @@ class Losses(NamedTuple):
     """The load-balancing loss: the mean of `MoE.imbalance` over the layers that route, and over the groups."""
 
 
+# Neither has keyword-only arguments, which `nnx.grad` refuses.
 @on_own_mesh
 def token_logprobs(
     model: MiniMax,
     tokens: Int[ArrayLike, "batch length"],
-    *,
     attention_mask: Mask | None = None,
     routed_experts: RoutedExperts | None = None,
     media: Media | None = None,
@@ -56,7 +56,6 @@ def loss(
     tokens: Int[ArrayLike, "batch length"],
     mask: Bool[ArrayLike, "batch length"] | None = None,
     media: Media | None = None,
-    *,
     attention_mask: Mask | None = None,
     recompute: bool = True,
 ) -> Scalar:

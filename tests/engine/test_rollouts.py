@@ -81,8 +81,9 @@ def test_the_trainer_finds_the_samplers_logprobs_and_experts(checkpoint, name, g
     for pool in (each.allocator.pages for each in llm._engine.schedulers):
         [pool.take() for _ in range(pool.available - 4)]
     prompts = random_prompts([135]) * 2 + random_prompts([120, 118, 122], seed=1)
+    llm.generate(prompts[0], greedy(1))
     results = llm.generate(prompts, SamplingParams(n=2, max_tokens=15, ignore_eos=True, logprobs=0, seed=0))
-    assert results[1].num_cached_tokens
+    assert results[0].num_cached_tokens
     assert any(each.preemptions for each in llm._engine.schedulers)
 
     rollouts = [(each.prompt_token_ids + one.token_ids, one) for each in results for one in each.outputs]

@@ -110,7 +110,10 @@ def test_a_cache_hit_may_end_inside_an_image(llm):
 
 @pytest.mark.parametrize("speculative_config", [None, *exhaustive({"method": "ngram"})])
 def test_batched_and_preempted_requests_give_their_own_replies(llm, seeing, speculative_config):
-    prompts = [showing(picture(308, 252, seed), text="?" * seed) for seed in (15, 18)] + ["No picture"]
+    # Each starts within a page, with any room for drafts, and outgrows it.
+    prompts = [showing(picture(308, 252, n), text="?" * (n if speculative_config else 15 + n)) for n in (1, 3)] + [
+        "No picture"
+    ]
     params = [greedy(30), greedy(30), greedy(5)]
     page = llm._engine.runner.state.caches[0].keys[0].nbytes
     tight = small_llm(seeing, max_model_len=256, kv_cache_memory_bytes=14 * page, speculative_config=speculative_config)
