@@ -84,7 +84,10 @@ def named_weights(module: Any) -> dict[str, Any]:
     """Every variable of a module by its name in the checkpoint, in the order of the module's pytree leaves."""
     found = jax.tree.leaves_with_path(module, is_leaf=lambda node: isinstance(node, nnx.Variable))
     named = {jax.tree_util.keystr(path, simple=True, separator="."): variable for path, variable in found}
-    return {name: variable for name, variable in named.items() if CAPTURES not in name}
+    named = {name: variable for name, variable in named.items() if CAPTURES not in name}
+    if bare := next((name for name, variable in named.items() if not hasattr(variable, "axes")), None):
+        raise InputError(f"{bare} was replaced, and has lost its sharding. Assign to it, as in weight[...] = values.")
+    return named
 
 
 def check_alike(given: Mapping[str, Any], wanted: Mapping[str, Any], other: str) -> None:
@@ -102,9 +105,10 @@ def per_device(
 ) -> Callable[..., Any]:
     """Turn `function(local_modules, *local_args)` into a function of the global `args`."""
     weights, structure = jax.tree.flatten(modules)
-    # What `nnx.capture` hangs on a module has no axes, and any number of leaves.
+    axes = {id(variable): variable.axes for variable in named_weights(modules).values()}
+    # The other variables are what `nnx.capture` hangs on each module, which have any number of leaves.
     variables = jax.tree.leaves(modules, is_leaf=lambda node: isinstance(node, nnx.Variable))
-    specs = [partition(getattr(each, "axes", ())) for each in variables for _ in jax.tree.leaves(each)]
+    specs = [partition(axes.get(id(each), ())) for each in variables for _ in jax.tree.leaves(each)]
     mapped = jax.shard_map(
         lambda weights, *args: function(jax.tree.unflatten(structure, weights), *args),
         mesh=mesh,

@@ -124,6 +124,10 @@ def _sharegpt(turn: Any) -> Any:
     if not isinstance(turn, dict) or not isinstance(speaker := turn.get("from"), str):
         return turn
     rest = {key: value for key, value in turn.items() if key not in ("from", "value")}
+    if _ROLES.get(speaker, speaker) not in ("assistant", "function_call"):
+        rest.pop("weight", None)  # Many sets give every turn one.
+    elif turn.get("loss") is False:
+        rest["weight"] = 0
     if speaker != "function_call":
         return rest | {"role": _ROLES.get(speaker, speaker), "content": turn.get("value")}
     calls = _inner_json(turn.get("value"), "A function_call")

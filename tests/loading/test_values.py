@@ -77,6 +77,10 @@ def test_what_cannot_be_saved_is_refused(checkpoint, tmp_path):
     model.layers.pop()
     with pytest.raises(InputError, match=r"lacks layers\.1\..*unlike its config"):
         save(model, tmp_path / "saved")
+    model.norm.weight = nnx.Param(np.ones(256))
+    for use in (lambda: save(model, tmp_path / "saved"), lambda: model([[1]])):
+        with pytest.raises(InputError, match=r"norm\.weight was replaced"):
+            use()
     assert not list(tmp_path.iterdir())
 
 

@@ -85,7 +85,7 @@ def test_the_default_mesh_is_the_largest_that_divides(tmp_path):
     [
         (3, None, "8 attention heads do not split 3 ways.*can be 1, 2, 4, 8"),
         (16, None, "sees only 8 cpu"),
-        (2, 4, "2 devices do not form 4 equal groups"),
+        (2, 4, "2 devices do not form 4 equal parts"),
         (8, 8, "4 experts do not split 8 ways"),
         (None, 3, "leave expert_parallel_size out"),
         (0, None, "tensor_parallel_size must be an integer of at least 1"),

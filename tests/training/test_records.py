@@ -62,6 +62,12 @@ def test_of_a_conversation_in_two_parts_only_the_completion_is_learned(read):
     assert read([{"prompt": LONG[:-1], "completion": LONG[-1:]}]) == read([{"messages": unlearned}])
 
 
+def test_sharegpts_weights_leave_turns_out(read):
+    marks = [{"weight": None}, {"weight": 0.0}, {"loss": False}, {"weight": 0.0}, {"weight": 1.0}]
+    turns = [turn | mark for turn, mark in zip(FORMS["ShareGPT"][1]["conversations"], marks, strict=True)]
+    assert read([{"conversations": turns}]) == read([{"prompt": LONG[:-1], "completion": LONG[-1:]}])
+
+
 def test_a_text_stays_a_text_whatever_else_its_record_has(read):
     assert read([{"text": "A tale", "prompt": "Write.", "output": "ok"}]) == read([{"text": "A tale"}])
 

@@ -15,13 +15,13 @@ def test_drafts_shrink_as_acceptance_falls_and_as_the_batch_grows():
     policy = Policy(deployment.model, deployment.proposer, make_buckets(256, 2048, deployment.model.mesh, 3))
 
     def length(batch, acceptance):
-        return policy.choose([types.SimpleNamespace(acceptance=acceptance, draft=[])] * batch)
+        return policy.choose([types.SimpleNamespace(group=0, acceptance=acceptance, draft=[])] * batch)
 
     assert [length(1, acceptance) for acceptance in (0.7, 0.2, 0.02)] == [3, 1, 0]
     assert [length(batch, 0.7) for batch in (4, 128, 256)] == [3, 1, 0]
 
     # One token of a prompt takes a row too, and 65 rows of four tokens are more than any step verifies.
-    sequences = [types.SimpleNamespace(acceptance=0.9, draft=[], drafted=3, slot=slot) for slot in range(65)]
+    sequences = [types.SimpleNamespace(group=0, acceptance=0.9, draft=[], drafted=3, slot=slot) for slot in range(65)]
     chunks = [Chunk(each, 5, 6, each.slot < 64, each.slot, each.slot) for each in sequences]
     assert max(chunk.drafts for chunk in policy.plan(chunks, decode=True)[0]) == 1
 
