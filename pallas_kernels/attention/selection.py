@@ -34,10 +34,8 @@ def select_encoder_kernels(kernels: Kernels, q: Array) -> Choice:
     (heads, tokens, dim), obstacle = q.shape, None
     if q.dtype == jnp.float32:
         obstacle = "the kernel does not multiply float32"
-    elif tokens % PAGE_SIZE or dim % 16 or dim > HEAD_DIM:
-        obstacle = (
-            f"the kernel needs a multiple of {PAGE_SIZE} tokens, and of 16 channels up to {HEAD_DIM}, not {q.shape}"
-        )
+    elif tokens % PAGE_SIZE or dim > HEAD_DIM:
+        obstacle = f"the kernel needs a multiple of {PAGE_SIZE} tokens, and up to {HEAD_DIM} channels, not {q.shape}"
     check = Check("encoder attention", _encoder_sample, (heads, dim, q.dtype.name), step_size(tokens)[:1])
     return dispatch.select(check, kernels, obstacle)
 

@@ -80,7 +80,7 @@ def test_every_step_is_checked_at_one_devices_shapes_before_the_weights_load(fir
     assert attention == {("decode", *heads, (1, 1, 2)), ("decode", *heads, (4, 4, 2)), ("prefill", *heads, (32, 4, 2))}
     products = [check for check in checks if check.op.startswith("the product")]
     assert [check.step for check in products] == [(1,), (4,), (32,)]
-    assert {check.shapes[-1].total_experts / check.shapes[-1].experts for check in products} == {2}
+    assert {check.shapes[-2].total_experts / check.shapes[-2].experts for check in products} == {2}
 
 
 @pytest.mark.usefixtures("first_checks")

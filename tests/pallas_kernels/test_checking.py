@@ -24,9 +24,10 @@ SAMPLES = {
     "block selection": (sparse._selection_sample, [128, 2, 0, 1], 2, BF16, 20, 3, 5),
     "sparse prefill": (sparse._attention_sample, 2, 1, BF16, E4M3, 2, 12, 3, 3),
     "sparse decode": (sparse._attention_sample, 2, 1, BF16, BF16, 4, 3, 3, 3),
-    "projection": (matmul._sample, BF16, [["MXFP8", 64, 128, [1, 32]]], False, None, None, 3),
-    "dense MLP": (matmul._sample, BF16, [FP8] * 3, True, [1.702, 2.0, 1.0], None, 70),
-    "experts": (matmul._sample, BF16, [FP8] * 3, True, [1.0, None, 0.0], [2, 8, 2], 5),
+    "projection": (matmul._sample, BF16, [["MXFP8", 64, 128, [1, 32]]], False, None, None, 0, 3),
+    "dense MLP": (matmul._sample, BF16, [FP8] * 3, True, [1.702, 2.0, 1.0], None, 0, 70),
+    "experts": (matmul._sample, BF16, [FP8] * 3, True, [1.0, None, 0.0], [2, 8, 2], 0, 5),
+    "experts with an adapter": (matmul._sample, BF16, [FP8] * 3, False, [1.0, None, 0.0], [2, 8, 2], 4, 5),
 }
 
 

@@ -63,8 +63,8 @@ def test_bfloat16_router(m2):
 
 @pytest.mark.slow
 def test_a_router_that_is_given_a_rounded_input(m2):
-    def narrow(original, self, h, live):
-        return original(self, faults.to_bfloat16(h), live)
+    def narrow(original, self, h, *rest):
+        return original(self, faults.to_bfloat16(h), *rest)
 
     with faults.planted(moe.MoE, {"__call__": narrow}):
         report = verify(m2)

@@ -27,6 +27,9 @@ def encoder_attention(
     q: Heads, k: Heads, v: Heads, length: Int32[Array, ""], *, interpret: Interpret
 ) -> Float32[Array, "heads tokens dim"]:
     """Rows from `length` on may be left unwritten."""
+    if spare := -(own := q.shape[2]) % 16:  # A wgmma is 16 deep. The scores are then scaled for the padded width.
+        q = (q.astype(jnp.float32) * (1 + spare / own) ** 0.5).astype(q.dtype)
+        q, k, v = (jnp.pad(x, [(0, 0), (0, 0), (0, spare)]) for x in (q, k, v))
     (heads, tokens, dim), stages = q.shape, TILES.prefill_stages
     v = jnp.where(jnp.arange(tokens)[:, None] < length, v, 0)  # A weight of zero would not stop a NaN.
     ring = Ring.direct(plgpu.SMEM((stages, PAGE_SIZE, dim), q.dtype))
@@ -34,7 +37,7 @@ def encoder_attention(
     scratch, threads = (q_tiles, barrier_each, barrier_each, ring, ring), {"num_threads": READERS + 1}
     grid, out = {"block": heads * tokens // PAGE_SIZE}, jax.ShapeDtypeStruct(q.shape, jnp.float32)
     attend = kernel(_attention_encoder, interpret, grid, out, *scratch, **threads, thread_name="warpgroup")
-    return attend(q, k, v, length[None])
+    return attend(q, k, v, length[None])[..., :own]
 
 
 def _attention_encoder(

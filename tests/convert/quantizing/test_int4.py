@@ -109,6 +109,8 @@ def test_transformers_loads_the_export_and_agrees(name, tmp_path, monkeypatch, r
     plain = merged(open_checkpoint(exported), "This test")
     save_checkpoint(tmp_path / "rounded", plain._weights, small_files(plain))
     as_stored, as_rounded = (small_llm(folder).logits(tokens) for folder in (exported, tmp_path / "rounded"))
-    record_property("errors", (np.median(relative_errors(theirs, as_stored)), np.abs(theirs - as_rounded).max()))
+    record_property(
+        "errors", (float(np.median(relative_errors(theirs, as_stored))), float(np.abs(theirs - as_rounded).max()))
+    )
     assert np.median(relative_errors(theirs, as_stored)) < 0.01
     assert np.abs(theirs - as_rounded).max() < 1e-4

@@ -21,7 +21,9 @@ def attend(kernels, shape, length, dtype):
 
 
 @both_versions
-@pytest.mark.parametrize(("shape", "length"), [((2, 256, 80), 100), ((1, 640, 80), 512), ((1, 256, 80), 0)])
+@pytest.mark.parametrize(
+    ("shape", "length"), [((2, 256, 80), 100), ((1, 640, 80), 512), ((1, 256, 80), 0), ((2, 256, 24), 200)]
+)
 def test_padding_reaches_nothing(kernels, shape, length):
     assert attend(kernels, shape, length, jnp.bfloat16) < 0.005
 
