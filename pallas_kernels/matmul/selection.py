@@ -129,7 +129,9 @@ def _sample(
 def _with_adapter(weight: Any, rank: int) -> Weight:
     *stack, rows, columns = weight.shape
     a, b = normal(1, (*stack, rank, columns), "float32"), normal(2, (*stack, rows, rank), "float32")
-    return AdaptedWeight(weight, a / columns**0.5, b / rank**0.5)
+    # Rounded here, or a version that multiplies in float32 would have other factors than one that does not.
+    a, b = (each.astype(jnp.bfloat16).astype(jnp.float32) for each in (a / columns**0.5, b / rank**0.5))
+    return AdaptedWeight(weight, a, b)
 
 
 @functools.partial(jax.jit, static_argnums=(1, 2, 3))

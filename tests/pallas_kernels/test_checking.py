@@ -27,7 +27,7 @@ SAMPLES = {
     "projection": (matmul._sample, BF16, [["MXFP8", 64, 128, [1, 32]]], False, None, None, 0, 3),
     "dense MLP": (matmul._sample, BF16, [FP8] * 3, True, [1.702, 2.0, 1.0], None, 0, 70),
     "experts": (matmul._sample, BF16, [FP8] * 3, True, [1.0, None, 0.0], [2, 8, 2], 0, 5),
-    "experts with an adapter": (matmul._sample, BF16, [FP8] * 3, False, [1.0, None, 0.0], [2, 8, 2], 4, 5),
+    "experts with an adapter": (matmul._sample, BF16, [[BF16, 128, 128]] * 3, False, [1.0, None, 0.0], [2, 8, 2], 4, 5),
 }
 
 
