@@ -1,4 +1,4 @@
-"""Which version of an op runs: XLA, its form for a CPU, or Pallas. Only this module asks what the platform is."""
+"""Which version of an op runs: XLA, a CPU's own kernel, or Pallas. Only this module asks what the platform is."""
 
 import functools
 import importlib
@@ -15,9 +15,10 @@ import jax
 import numpy as np
 
 from pallas_kernels.checking import Check, run_checks
+from pallas_kernels.native import library
 
 Kernels = Literal["auto", "xla", "pallas"]
-Choice = Literal["xla", "pallas"]
+Choice = Literal["xla", "native", "pallas"]
 Function = TypeVar("Function", bound=Callable[..., Any])
 Failures = dict[str, str]
 
@@ -50,10 +51,23 @@ def narrow(kernels: Kernels, device_kind: str) -> Kernels:
     cause = _platform_obstacle(kernels, device_kind)
     if kernels == "xla" or not cause:
         return kernels
+    if takes_native(kernels, device_kind):
+        return kernels if library.available() else "xla"
     if kernels == "pallas":
         raise Unsupported(f"kernels='pallas' cannot run: {cause}. Use kernels='auto' or 'xla'.")
     logger.info("Every op uses XLA, because %s", cause)
     return "xla"
+
+
+def takes_native(kernels: Kernels, device_kind: str) -> bool:
+    """Whether the choice is between XLA and the CPU's own kernels, which need no check."""
+    return kernels == "auto" and device_kind == "cpu" and bool(_platform_obstacle(kernels, device_kind))
+
+
+def native_or_xla(kernels: Kernels) -> Choice:
+    """Resolve `kernels` where Pallas has nothing to offer."""
+    check_kernels(kernels)
+    return "native" if kernels == "auto" and _takes_cpu_forms() and library.available() else "xla"
 
 
 def skip_checks() -> None:
@@ -71,6 +85,8 @@ def select(check: Check, kernels: Kernels, obstacle: str | None, device: jax.Dev
     if kernels == "xla":
         return "xla"
     kind = (device or _target()).device_kind
+    if takes_native(kernels, kind):
+        return native_or_xla(kernels)
     cause = _platform_obstacle(kernels, kind) or obstacle
     if cause and kernels == "pallas":
         raise Unsupported(f"kernels='pallas' cannot run {check.op}: {cause}. Use kernels='auto' or 'xla'.")
@@ -88,7 +104,7 @@ def select(check: Check, kernels: Kernels, obstacle: str | None, device: jax.Dev
 
 def implementation(op: str | None, choice: Choice) -> ModuleType:
     """One version from an op's package. Mosaic GPU is imported only now: it is slow, and old versions lack parts."""
-    return importlib.import_module(".xla" if choice == "xla" else ".hopper", op)
+    return importlib.import_module(".hopper" if choice == "pallas" else f".{choice}", op)
 
 
 def check_ahead(trace: Callable[[], object], kind: str, share: Callable[[Failures], Iterable[Failures]]) -> None:

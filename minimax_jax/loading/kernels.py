@@ -40,7 +40,7 @@ def choose_kernels(
 
     "auto" checks every step that an engine of this capacity can run, or with none, an engine with the default limits.
     """
-    if model.kernels == "xla":
+    if model.kernels == "xla" or dispatch.takes_native(model.kernels, kind := model.mesh.devices.flat[0].device_kind):
         return
     limits, kv_dtype = (capacity, capacity.kv_dtype) if capacity else (Limits(), model.dtype)
     model = fused(model) if capacity else model
@@ -68,7 +68,7 @@ def choose_kernels(
             jax.eval_shape(lambda vision, *arrays: vision(*arrays), model.vision, *padding(size))
 
     if model.kernels == "auto":
-        dispatch.check_ahead(lambda: trace(buckets), model.mesh.devices.flat[0].device_kind, hosts.gather)
+        dispatch.check_ahead(lambda: trace(buckets), kind, hosts.gather)
     else:
         with _as_input_error():
             trace([buckets[0], next(bucket for bucket in buckets if not bucket.decode)])

@@ -3,10 +3,7 @@
 In JAX 0.10 it does the same to bfloat16. Nor does it choose its dtypes or its vectors by the CPU at hand.
 """
 
-import functools
 import os
-import re
-from pathlib import Path
 from typing import Any
 
 import jax
@@ -17,6 +14,7 @@ from jax.typing import DTypeLike
 from jaxtyping import Array, Int
 
 from pallas_kernels.dispatch import is_cuda, is_host, with_cpu_form
+from pallas_kernels.native.library import cpu_features
 
 UPCASTS_BFLOAT16 = jax.__version_info__ < (0, 11)
 
@@ -43,13 +41,6 @@ def compiler_options(mesh: Any) -> dict[str, Any]:
     if is_cuda(mesh) and _CAPTURED_OPTION not in os.environ.get("XLA_FLAGS", ""):
         return {_CAPTURED_OPTION: ",".join(["WHILE", *_CAPTURED_BY_DEFAULT])}
     return {"xla_cpu_prefer_vector_width": 512} if is_host(mesh) and "avx512f" in cpu_features() else {}
-
-
-@functools.cache
-def cpu_features() -> frozenset[str]:
-    listing = Path("/proc/cpuinfo")
-    found = re.search(r"^(?:flags|Features)\s*:(.*)", listing.read_text() if listing.exists() else "", re.MULTILINE)
-    return frozenset(found[1].split() if found else ())
 
 
 def _pin_on_cpu(array: Array, counter: Int[Array, ""], always: bool = False) -> Array:

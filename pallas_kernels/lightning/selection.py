@@ -26,7 +26,7 @@ def select_kernels(kernels: Kernels, *, head_dim: int, dtype: DTypeLike, device:
     "pallas" raises ValueError if they cannot run. `device` defaults to the one that the caller is being traced for.
     """
     q = jax.ShapeDtypeStruct((400, 2, head_dim), dtype)
-    if choose("prefill", kernels, q, 4, device) == "xla":
+    if choose("prefill", kernels, q, 4, device) != "pallas":
         return "xla"
     return choose("decode", kernels, q.update(shape=(4, 2, head_dim)), 4, device)
 

@@ -49,7 +49,14 @@ def activate(projected: Float32[Array, "T features"], heads: int, dim: int, dtyp
 
 
 def activate_and_decode(
-    projected: Array, slopes: Array, first_head: Array, pool: Pool, initial: Rows, final: Rows, dtype: DTypeLike
+    projected: Array,
+    slopes: Array,
+    first_head: Array,
+    pool: Pool,
+    initial: Rows,
+    final: Rows,
+    dtype: DTypeLike,
+    decode: Callable[..., tuple[Array, Pool]] = decode,
 ) -> tuple[Float32[Array, "T H D"], Pool, Float32[Array, "T terms"]]:
     q, k, v = activate(projected, pool.shape[1], pool.shape[2], dtype)
     out, pool = decode(q, k, v, lax.dynamic_slice_in_dim(slopes, first_head[0], pool.shape[1]), pool, initial, final)

@@ -9,11 +9,11 @@ import jax.numpy as jnp
 from jax.typing import DTypeLike
 from jaxtyping import Array, Float, Float32, Int
 
-from pallas_kernels.dispatch import Choice, Kernels, check_kernels
-from pallas_kernels.matmul import xla
+from pallas_kernels.dispatch import Choice, Kernels, native_or_xla
 from pallas_kernels.matmul.dense import MLPWeights, SwiGLU, low_rank
 from pallas_kernels.matmul.quantized import AdaptedWeight, QuantizedWeight, Weight, format_of
 from pallas_kernels.matmul.selection import Routing, implementation, select_kernels
+from pallas_kernels.native.library import differentiated_as
 
 _SILU = SwiGLU()
 
@@ -26,7 +26,7 @@ def linear(
     fp8_activations: bool = False,
     narrow: bool = False,
 ) -> Float[Array, "tokens out"]:
-    """`x @ weight.T`, for a weight stored [out, in]. A weight that is not quantized is always an XLA dot.
+    """`x @ weight.T`, for a weight stored [out, in]. On a GPU, a weight that is not quantized is an XLA dot.
 
     The result is float32, or with `narrow` is rounded from that to the dtype of `x`.
     """
@@ -46,7 +46,7 @@ def mlp(
     kernels: Kernels = "auto",
     fp8_activations: bool = False,
 ) -> Float32[Array, "tokens hidden"]:
-    """`activation(x @ gate.T, x @ up.T) @ down.T`. If no weight is quantized these are always XLA dots."""
+    """`activation(x @ gate.T, x @ up.T) @ down.T`. On a GPU, if no weight is quantized, these are XLA dots."""
     _check(x, weights, 2, fp8_activations)
     if any(isinstance(weight, AdaptedWeight) for weight in weights) and not fp8_activations:
         product = functools.partial(linear, kernels=kernels)
@@ -92,12 +92,16 @@ def _dense_choice(
 ) -> Choice:
     if len(x) and any(isinstance(weight, QuantizedWeight) for weight in weights):
         return select_kernels(kernels, x, weights, fp8_activations, activation)
-    check_kernels(kernels)
-    return "xla"  # On a GPU that is cuBLAS, which is the right kernel.
+    return native_or_xla(kernels)  # On a GPU that is cuBLAS, which is the right kernel.
 
 
 def _run(choice: Choice, op: str, settings: tuple[Any, ...], *arrays: Any) -> Array:
-    return getattr(xla, op)(*arrays, *settings) if choice == "xla" else _on_kernel(op, settings, *arrays)
+    def version(choice: Choice, *arrays: Any) -> Array:
+        return getattr(implementation(choice), op)(*arrays, *settings)
+
+    if choice == "native":
+        return differentiated_as(functools.partial(version, "xla"), functools.partial(version, choice), *arrays)
+    return version(choice, *arrays) if choice == "xla" else _on_kernel(op, settings, *arrays)
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1))

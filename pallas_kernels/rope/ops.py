@@ -41,7 +41,7 @@ def rotate_and_cache(
     if projected.size <= MOST_HEADS * HEAD_DIM:
         kind = "none" if norms.q is None else "head" if norms.squares is None else "whole"
         check = Check("the QK norm and RoPE", _sample, (tuple(layout), cache.dtype.name, kind), (len(projected),))
-        choice = dispatch.select(check, kernels, _obstacle(layout, cache))
+        choice = "pallas" if dispatch.select(check, kernels, _obstacle(layout, cache)) == "pallas" else "xla"
     return _run(projected, cache, pages.astype(jnp.int32), positions.astype(jnp.int32), norms, layout, choice)
 
 

@@ -55,7 +55,7 @@ def choose_experts(
         check = Check("the router", _sample, (experts, hidden, count, scoring, bias is not None), step_size(tokens)[:1])
         if dispatch.select(check, kernels, None) == "pallas":
             return _on_kernel(count, scoring, *arrays)
-    return xla.choose_experts(*arrays, count, scoring)
+    return xla.choose_experts(*arrays, count, scoring, kernels)
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0, 1))

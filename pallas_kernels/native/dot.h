@@ -1,0 +1,82 @@
+// The dot products of a few rows of activations with a band of a matrix's rows, which are widened in registers.
+#pragma once
+
+#include <type_traits>
+
+#include "vectors.h"
+
+// For one step of any row: the first scale that it needs, and each lane's from there.
+struct ScalePlaces {
+  Ints lanes;
+  int64_t first;
+};
+
+struct Band {
+  const char* values;
+  int64_t rows, columns;
+  const char* ahead;  // What to prefetch, at the pace at which the values are read.
+  // A weight is its value times its scale, plus for int4 its offset. A vector's worth may be read past the last.
+  const float *scales = nullptr, *offsets = nullptr;
+  int64_t scales_per_row = 0;
+  const ScalePlaces* places = nullptr;
+};
+
+// R rows of x by the C rows of the band from `top` on. The order of each sum is the same whatever R and C are.
+template <typename F, int R, int C>
+INLINE void dot_tile(const float* const* x, const Band& band, int64_t top, float* const* out) {
+  using Step = typename F::Step;
+  const int64_t stride = band.columns * F::kBits / 8, whole = band.columns / F::kColumns;
+  const char* ahead = band.ahead + top * stride;
+  int64_t rows[C];
+  UNROLL for (int c = 0; c < C; c++) rows[c] = std::min(top + c, band.rows - 1);
+  Floats sums[R][4] = {};
+
+  auto add = [&](int64_t step, int64_t bytes) __attribute__((always_inline)) {
+    Floats scales[C], offsets[C];
+    if constexpr (F::kScaled) UNROLL for (int c = 0; c < C; c++) {
+      int64_t first = rows[c] * band.scales_per_row + band.places[step].first;
+      scales[c] = __builtin_shuffle(load(band.scales + first), band.places[step].lanes);
+      if constexpr (std::is_same_v<F, Int4>)
+        offsets[c] = __builtin_shuffle(load(band.offsets + first), band.places[step].lanes);
+    }
+    UNROLL for (int p = 0; p < F::kParts; p++) {
+      Floats weights[C];
+      UNROLL for (int c = 0; c < C; c++) {
+        weights[c] = F::part(load<Step>(band.values + rows[c] * stride + step * sizeof(Step), bytes), p);
+        if constexpr (std::is_same_v<F, Int4>) weights[c] = weights[c] * scales[c] + offsets[c];
+        else if constexpr (F::kScaled) weights[c] *= scales[c];
+      }
+      UNROLL for (int r = 0; r < R; r++) {
+        Floats activations = load(x[r] + (step * F::kParts + p) * kLanes);
+        UNROLL for (int c = 0; c < C; c++) sums[r][c] += weights[c] * activations;
+      }
+    }
+  };
+  for (int64_t step = 0; step < whole; step++, ahead += C * sizeof(Step)) {
+    UNROLL for (size_t line = 0; line < C * sizeof(Step); line += 64) __builtin_prefetch(ahead + line);
+    add(step, sizeof(Step));
+  }
+  if (int64_t bytes = stride % sizeof(Step)) add(whole, bytes);
+  UNROLL for (int r = 0; r < R; r++) {
+    Four totals = add_lanes(sums[r]);
+    UNROLL for (int c = 0; c < C; c++) out[r][rows[c]] = totals[c];
+  }
+}
+
+// Calls `tile(size, first)` over `count` rows, in the fewest tiles of at most `most`. The size is a constant.
+template <int most, typename Tile>
+INLINE void in_tiles(int64_t count, const Tile& tile, int64_t first = 0) {
+  for (; count - first > (most - 1) * cdiv(count - first, most); first += most)
+    tile(std::integral_constant<int, most>(), first);
+  if constexpr (most > 1) in_tiles<most - 1>(count, tile, first);
+}
+
+// out[r][row] = x[r] . band[row], where each x[r] is as `arrange` leaves it.
+template <typename F>
+__attribute__((noinline)) void dot(const float* const* x, int64_t count, const Band band, float* const* out) {
+  in_tiles<4>(count, [&](auto size, int64_t first) {
+    // The sums must fit in 16 registers, beside a row of weights and one of activations.
+    constexpr int R = size, C = R > 2 && kLanes == 8 ? 3 : 4;
+    for (int64_t top = 0; top < band.rows; top += C) dot_tile<F, R, C>(x + first, band, top, out + first);
+  });
+}

@@ -1,0 +1,121 @@
+// Products with one matrix, or with each row's own experts in a stack. Each chosen expert is read once.
+#pragma once
+
+#include <numeric>
+#include <vector>
+
+#include "dot.h"
+#include "threads.h"
+
+// A `QuantizedWeight` with a leading axis of experts. What it lacks is empty.
+struct Weight {
+  ffi::AnyBuffer values, scales, divisor, zeros;
+};
+
+struct SwiGLU {
+  float alpha, limit, offset;
+
+  INLINE Floats operator()(Floats gate, Floats up) const {
+    gate = gate > limit ? limit : gate;
+    up = up > limit ? limit : up < -limit ? -limit : up;
+    return (up + offset) * gate / (1 + exponential(-alpha * gate));
+  }
+};
+
+constexpr int64_t kBandRows = 24, kTaskRows = 64, kPrefetchedBytes = 4096;
+
+// Cuts bands from a weight, with their scales as float32.
+template <typename F>
+class Bands {
+ public:
+  explicit Bands(Weight weight) : weight_(weight) {
+    auto shape = weight.values.dimensions();
+    rows_ = shape[1], columns_ = shape[2] * ffi::ByteWidth(weight.values.element_type()) * 8 / F::kBits;
+    if (!F::kScaled) return;
+    height_ = rows_ / weight.scales.dimensions()[1], per_row_ = weight.scales.dimensions()[2];
+    for (int64_t column = 0, width = columns_ / per_row_; column < columns_; column += F::kColumns) {
+      ScalePlaces places = {{}, column / width};
+      for (int lane = 0; lane < kLanes; lane++)
+        places.lanes[lane] = std::min(column + lane * F::kParts, columns_ - 1) / width - places.first;
+      places_.push_back(places);
+    }
+  }
+
+  // It lasts until this thread cuts the next.
+  Band cut(int64_t expert, int64_t top) const {
+    int64_t first = expert * rows_ + top, rows = std::min(kBandRows, rows_ - top), stride = columns_ * F::kBits / 8;
+    const char* values = static_cast<const char*>(weight_.values.untyped_data()) + first * stride;
+    Band band = {values, rows, columns_, values + std::max(kPrefetchedBytes, 4 * stride)};
+    if (!F::kScaled) return band;
+
+    thread_local std::vector<float> room;
+    room.resize(2 * (kBandRows * per_row_ + kLanes));
+    float *scales = room.data(), *offsets = scales + room.size() / 2;
+    float divisor = weight_.divisor.element_count() ? weight_.divisor.typed_data<float>()[expert] : 1;
+    auto convert = [&](int64_t from, int64_t to, int64_t count) {
+      auto read = [&](ffi::AnyBuffer each, int64_t i) {
+        return widen(each.element_type(), each.untyped_data(), from + i, count - i);
+      };
+      for (int64_t i = 0; i < count; i += kLanes) {
+        Floats scale = divisor == 1 ? read(weight_.scales, i) : read(weight_.scales, i) / divisor;
+        store(scales + to + i, scale * float(F::kUnit));
+        if (std::is_same_v<F, Int4>)
+          store(offsets + to + i, weight_.zeros.element_count() ? -read(weight_.zeros, i) * scale : -8 * scale);
+      }
+    };
+    if (height_ == 1) convert(first * per_row_, 0, rows * per_row_);
+    else for (int64_t row = 0; row < rows; row++) convert((first + row) / height_ * per_row_, row * per_row_, per_row_);
+    band.scales = scales, band.offsets = offsets, band.scales_per_row = per_row_, band.places = places_.data();
+    return band;
+  }
+
+ private:
+  Weight weight_;
+  int64_t rows_, columns_, height_ = 1, per_row_ = 0;
+  std::vector<ScalePlaces> places_;
+};
+
+// Each row of x has equally many of `choices`, and each choice a row of `out`, which is zero if its expert is outside
+// the stack. With an `up` that is not empty, the result is the activation of both products.
+template <typename F>
+void multiply(ffi::ThreadPool& pool, ffi::AnyBuffer x, ffi::AnyBuffer choices, Weight weight, Weight up,
+              SwiGLU activation, Type rounding, ffi::AnyBuffer out, ffi::AnyBuffer arranged) {
+  const int64_t rows = x.dimensions()[0], columns = x.dimensions()[1], pitch = arranged.dimensions()[1];
+  const int64_t experts = weight.values.dimensions()[0], width = weight.values.dimensions()[1];
+  const int64_t count = choices.element_count();
+  const int32_t* chosen = choices.typed_data<int32_t>();
+  float *inputs = arranged.typed_data<float>(), *outputs = out.typed_data<float>();
+
+  std::vector<int64_t> order, starts;
+  for (int64_t choice = 0; choice < count; choice++) {
+    if (chosen[choice] >= 0 && chosen[choice] < experts) order.push_back(choice);
+    else std::fill_n(outputs + choice * width, width, 0);
+  }
+  std::stable_sort(order.begin(), order.end(), [&](int64_t a, int64_t b) { return chosen[a] < chosen[b]; });
+  for (int64_t i = 0; i < int64_t(order.size()); i++)
+    if (i == 0 || chosen[order[i]] != chosen[order[i - 1]] || i - starts.back() == kTaskRows) starts.push_back(i);
+  starts.push_back(order.size());
+
+  parallel_for(pool, rows, 4 * rows * columns,
+               [&](int64_t row) { arrange<F>(x, row * columns, columns, rounding, inputs + row * pitch); });
+
+  std::optional<Bands<F>> first(weight), second;
+  if (up.values.element_count()) second.emplace(up);
+  const int64_t bands = cdiv(width, kBandRows);
+  parallel_for(pool, (starts.size() - 1) * bands, order.size() * width * columns, [&](int64_t task) {
+    const int64_t* members = &order[starts[task / bands]];
+    const int64_t size = starts[task / bands + 1] - starts[task / bands], top = task % bands * kBandRows;
+    const float* sources[kTaskRows];
+    float *targets[kTaskRows], *beside[kTaskRows], ups[kTaskRows][kBandRows];
+    for (int64_t i = 0; i < size; i++) {
+      sources[i] = inputs + members[i] / (count / rows) * pitch;
+      targets[i] = outputs + members[i] * width + top, beside[i] = ups[i];
+    }
+    dot<F>(sources, size, first->cut(chosen[*members], top), targets);
+    if (!second) return;
+    dot<F>(sources, size, second->cut(chosen[*members], top), beside);
+    for (int64_t i = 0; i < size; i++)
+      for (int64_t j = 0, left = std::min(kBandRows, width - top); left > 0; j += kLanes, left -= kLanes)
+        store(targets[i] + j, activation(load(targets[i] + j, 4 * left), load(ups[i] + j, 4 * left)), left);
+  });
+}

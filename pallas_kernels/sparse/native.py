@@ -1,0 +1,42 @@
+"""Sparse decoding and verifying on a CPU's own kernels. A prompt's tokens share their keys, and so go to XLA's dots."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.typing import DTypeLike
+from jaxtyping import Array, Int32
+
+from pallas_kernels.attention.native import attend, reads
+from pallas_kernels.attention.packing import Bounds, Packing, locate_tokens
+from pallas_kernels.attention.pages import PAGE_SIZE, Blocks, KVPages, Queries
+from pallas_kernels.native.library import call
+from pallas_kernels.sparse import xla
+
+MOST_TOKENS_A_ROW = 8
+
+
+def select_blocks(index_q: Queries, index_keys: Array, packing: Packing, rule: xla.Rule) -> Blocks:
+    if not _are_few(index_q, packing) or index_keys.shape[1:3] != (1, PAGE_SIZE) or not index_keys.size:
+        return xla.select_blocks(index_q, index_keys, packing, rule)
+    out = jax.ShapeDtypeStruct((*index_q.shape[:2], rule.top_blocks), jnp.int32)
+    settings = {name: np.int64(value) for name, value in rule._asdict().items()}
+    return call("selection", out, index_q, index_keys, packing.page_table, *_locate(index_q, packing), **settings)
+
+
+def sparse_attention(
+    q: Queries, cache: KVPages, blocks: Blocks, packing: Packing, block_size: int, dtype: DTypeLike
+) -> Queries:
+    if not _are_few(q, packing) or not reads(cache) or not cache.keys.size:
+        return xla.sparse_attention(q, cache, blocks, packing, block_size, dtype)
+    rows, positions = _locate(q, packing)
+    bounds = Bounds(jnp.zeros_like(positions), positions + 1)
+    return attend(q, cache, packing.page_table, rows, bounds, blocks, block_size).astype(dtype)
+
+
+def _are_few(q: Queries, packing: Packing) -> bool:
+    return len(q) <= MOST_TOKENS_A_ROW * len(packing.starts)
+
+
+def _locate(q: Queries, packing: Packing) -> tuple[Int32[Array, " tokens"], Int32[Array, " tokens"]]:
+    rows, positions = locate_tokens(len(q), *packing.spans)
+    return rows.astype(jnp.int32), positions.astype(jnp.int32)
