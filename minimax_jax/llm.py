@@ -81,16 +81,17 @@ class LLM:
             assert capacity is not None
             self._requests = Requests(prepared.config, source.generation, capacity, tokenizer, seed, media)
             self._request_ids = map(str, itertools.count())
-            self._check_before_loading()
+            prompt_length = self._check_before_loading()
 
             self._described = prepared.describe()
-            module = prepared.load(for_engine=True, compile_ahead=self._compiles_ahead())
+            module = prepared.load(for_engine=True, compile_ahead=self._compiles_ahead(), prompt_length=prompt_length)
             self._requests.vocabulary = module.vocabulary
             log_capacity(module, limits, capacity, pool_fraction, prepared.proposer)
             self._engine = Engine(module, tokenizer, capacity, hosts, prepared.proposer)
 
-    def _check_before_loading(self) -> None:
-        """A command that already knows its prompt overrides this, to refuse a bad one before the weights are read."""
+    def _check_before_loading(self) -> int:
+        """A command that knows its prompt overrides this, to refuse a bad one early and to give a good one's length."""
+        return 0
 
     def _compiles_ahead(self) -> bool:
         """A CPU compiles a step quickly and a script seldom needs them all, so there each waits for its first use."""

@@ -34,6 +34,7 @@ STATE = "state"
 SET_ASIDE = "set_aside"
 
 _MARKERS = (MANIFEST_FILE, JOURNAL_FILE, "orbax.checkpoint", "_CHECKPOINT_METADATA")
+_ALIGNMENT = 64
 _TENSOR_NAME = re.compile(r"\w[\w.]*")
 
 
@@ -115,7 +116,13 @@ class StoredArray:
         self.layout = Layout(self.spec, tile, piece)
 
     def read(self, index: Index) -> np.ndarray:
-        return self._store[index].read().result()
+        """Into aligned memory, which a CPU device takes as it is where it would copy any other."""
+        part = self._store[index]
+        size = part.size * self.spec.dtype.itemsize
+        room = np.empty(size + _ALIGNMENT, np.uint8)
+        values = room[-room.ctypes.data % _ALIGNMENT :][:size].view(self.spec.dtype).reshape(part.shape)
+        tensorstore.array(values, copy=False, write=True).write(part.translate_to[0]).result()
+        return values
 
     @functools.cached_property
     def checksum(self) -> str:
@@ -126,7 +133,9 @@ class StoredArray:
                 return piece.stored_crcs(file.fileno())
 
         with workers() as pool:
-            return checksum((self.path / METADATA_FILE).read_bytes(), pool.map(crcs, self.layout.pieces()))
+            # Starting a thread takes longer than one piece does.
+            each = pool.map if len(pieces := list(self.layout.pieces())) > 1 else map
+            return checksum((self.path / METADATA_FILE).read_bytes(), each(crcs, pieces))
 
     def bytes_on_disk(self) -> int:
         """The size of all pieces together. Raises OSError if one is missing."""

@@ -9,29 +9,41 @@ from typing import Annotated
 import typer
 
 from convert import CheckpointError
-from minimax_jax.cli.conversion import convert, export
-from minimax_jax.cli.demo import demo
-from minimax_jax.cli.generation import chat, generate
 from minimax_jax.cli.help import GroupedCommand
-from minimax_jax.cli.planning import plan
-from minimax_jax.cli.serving import serve
-from minimax_jax.cli.training import finetune
-from minimax_jax.cli.verification import verify
 from minimax_jax.errors import InputError
 
 PACKAGES = ("convert", "minimax_jax", "pallas_kernels")
 
 _AS_IN_VLLM = {"token_normalize_func": lambda name: name.replace("_", "-")}
 
-app = typer.Typer(
-    no_args_is_help=True,
-    add_completion=False,
-    pretty_exceptions_enable=False,
-    rich_markup_mode=None,
-    context_settings=_AS_IN_VLLM,
-)
-for command in (demo, convert, generate, chat, serve, plan, verify, finetune, export):
-    app.command(cls=GroupedCommand, short_help=command.__doc__)(command)
+_MODULES = {
+    "demo": "demo",
+    "convert": "conversion",
+    "generate": "generation",
+    "chat": "generation",
+    "serve": "serving",
+    "plan": "planning",
+    "verify": "verification",
+    "finetune": "training",
+    "export": "conversion",
+}
+"""The one in this folder that has each command."""
+
+
+def make_app(asked: str | None = None) -> typer.Typer:
+    """With only the command that is asked for, if there is such a one, so that no other's modules are imported."""
+    app = typer.Typer(
+        no_args_is_help=True,
+        add_completion=False,
+        pretty_exceptions_enable=False,
+        rich_markup_mode=None,
+        context_settings=_AS_IN_VLLM,
+    )
+    app.callback()(_root)
+    for name in [asked] if asked in _MODULES else _MODULES:
+        command = getattr(importlib.import_module(f"{__name__}.{_MODULES[name]}"), name)
+        app.command(cls=GroupedCommand, short_help=command.__doc__)(command)
+    return app
 
 
 def _show_version(asked: bool) -> None:
@@ -40,7 +52,6 @@ def _show_version(asked: bool) -> None:
         raise typer.Exit
 
 
-@app.callback()
 def _root(
     version: Annotated[bool, typer.Option("--version", callback=_show_version, help="Print the version.")] = False,
 ) -> None:
@@ -56,6 +67,6 @@ def main() -> None:
     # Unwinding, where the default would just stop, lets each command close its files and tell other processes.
     signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
     try:
-        app(prog_name="minimax-jax")
+        make_app(*sys.argv[1:2])(prog_name="minimax-jax")
     except (CheckpointError, InputError, FloatingPointError, OSError) as error:
         sys.exit(f"error: {error}")

@@ -89,8 +89,9 @@ def start(model: str, options: Given, prompt: Request, sampling: Given) -> LLM:
     """Load the model, unless it would refuse this request."""
 
     class CheckedLLM(LLM):
-        def _check_before_loading(self) -> None:
-            self._requests.streamed(prompt, dataclasses.replace(self.get_default_sampling_params(), **sampling))
+        def _check_before_loading(self) -> int:
+            params = dataclasses.replace(self.get_default_sampling_params(), **sampling)
+            return len(self._requests.streamed(prompt, params).sequences[0].prompt)
 
     return CheckedLLM(model, **options)
 

@@ -30,7 +30,7 @@ class _Served(LLM):
         self._server = server
         super().__init__(model, **options)
 
-    def _check_before_loading(self) -> None:
+    def _check_before_loading(self) -> int:
         format = detect_format(str(self._requests.need_tokenizer().pretrained.chat_template))
         for parser in filter(None, (self._server.tool_call_parser, self._server.reasoning_parser)):
             if PARSERS[parser] != format.name:
@@ -42,6 +42,7 @@ class _Served(LLM):
             logger.info("enable_auto_tool_choice is not needed. Calls are always read.")
         if settings := self._server.chat_template_kwargs:
             self._requests.template.render([{"role": "user", "content": "Hi"}], **settings)
+        return 0
 
     def _compiles_ahead(self) -> bool:
         return True

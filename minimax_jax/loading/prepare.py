@@ -86,6 +86,11 @@ class PreparedModel:
         return 0
 
     def describe(self) -> MiniMax:
+        """A new one each time, for the caller to fill or change."""
+        return jax.tree.map(lambda array: array, self._description)
+
+    @functools.cached_property
+    def _description(self) -> MiniMax:
         config, tensors, options = self.source.config, self.source.tensors, self.options
         mesh = self.mesh or make_mesh(
             config, options.tensor_parallel_size, options.expert_parallel_size, None, options.data_parallel_size
@@ -117,13 +122,17 @@ class PreparedModel:
         """It is only described until `load` has run."""
         return self.speculation.describe(self.describe()) if self.speculation else None
 
-    def load(self, *, for_engine: bool = False, compile_ahead: bool = False) -> MiniMax:
-        """With `compile_ahead`, the engine's steps are compiled while the weights are downloaded and read."""
+    def load(self, *, for_engine: bool = False, compile_ahead: bool = False, prompt_length: int = 0) -> MiniMax:
+        """While the weights are downloaded and read, it compiles the engine's steps.
+
+        With `compile_ahead` that is all of them, and otherwise only the first of a prompt of this length, if any.
+        """
         model, capacity, proposer = self.describe(), self.capacity, self.proposer
         choose_kernels(model, capacity, self.hosts, proposer)
-        with (
-            Programs(model, capacity, proposer).compiling() if capacity and compile_ahead else contextlib.nullcontext()
-        ):
+        with contextlib.ExitStack() as meanwhile:
+            if capacity and (compile_ahead or prompt_length):
+                programs = Programs(model, capacity, proposer)
+                meanwhile.enter_context(programs.compiling(None if compile_ahead else prompt_length))
             if self.speculation and proposer:
                 self.speculation.load(proposer, model)
             self._fill(model, for_engine)

@@ -14,21 +14,21 @@ struct ScalePlaces {
 struct Band {
   const char* values;
   int64_t rows, columns;
-  const char* ahead;  // What to prefetch, at the pace at which the values are read.
+  const char* ahead = nullptr;  // As many bytes again, which will be needed next and are prefetched meanwhile.
   // A weight is its value times its scale, plus for int4 its offset. A vector's worth may be read past the last.
   const float *scales = nullptr, *offsets = nullptr;
   int64_t scales_per_row = 0;
   const ScalePlaces* places = nullptr;
 };
 
-// R rows of x by the C rows of the band from `top` on. The order of each sum is the same whatever R and C are.
+// R rows of x by row `top` of each of the band's C parts. A CPU fetches several such streams a quarter faster than one,
+// and prefetching them only slows it. The order of each sum is the same whatever R and C are.
 template <typename F, int R, int C>
 INLINE void dot_tile(const float* const* x, const Band& band, int64_t top, float* const* out) {
   using Step = typename F::Step;
   const int64_t stride = band.columns * F::kBits / 8, whole = band.columns / F::kColumns;
-  const char* ahead = band.ahead + top * stride;
   int64_t rows[C];
-  UNROLL for (int c = 0; c < C; c++) rows[c] = std::min(top + c, band.rows - 1);
+  UNROLL for (int c = 0; c < C; c++) rows[c] = std::min(top + c * cdiv(band.rows, C), band.rows - 1);
   Floats sums[R][4] = {};
 
   auto add = [&](int64_t step, int64_t bytes) __attribute__((always_inline)) {
@@ -52,10 +52,7 @@ INLINE void dot_tile(const float* const* x, const Band& band, int64_t top, float
       }
     }
   };
-  for (int64_t step = 0; step < whole; step++, ahead += C * sizeof(Step)) {
-    UNROLL for (size_t line = 0; line < C * sizeof(Step); line += 64) __builtin_prefetch(ahead + line);
-    add(step, sizeof(Step));
-  }
+  for (int64_t step = 0; step < whole; step++) add(step, sizeof(Step));
   if (int64_t bytes = stride % sizeof(Step)) add(whole, bytes);
   UNROLL for (int r = 0; r < R; r++) {
     Four totals = add_lanes(sums[r]);
@@ -77,6 +74,10 @@ __attribute__((noinline)) void dot(const float* const* x, int64_t count, const B
   in_tiles<4>(count, [&](auto size, int64_t first) {
     // The sums must fit in 16 registers, beside a row of weights and one of activations.
     constexpr int R = size, C = R > 2 && kLanes == 8 ? 3 : 4;
-    for (int64_t top = 0; top < band.rows; top += C) dot_tile<F, R, C>(x + first, band, top, out + first);
+    for (int64_t top = 0, bytes = C * band.columns * F::kBits / 8; top < cdiv(band.rows, C); top++) {
+      if (band.ahead && first == 0)
+        for (int64_t line = 0; line < bytes; line += 64) __builtin_prefetch(band.ahead + top * bytes + line);
+      dot_tile<F, R, C>(x + first, band, top, out + first);
+    }
   });
 }

@@ -22,7 +22,8 @@ struct SwiGLU {
   }
 };
 
-constexpr int64_t kBandRows = 24, kTaskRows = 64, kPrefetchedBytes = 4096;
+// A task is some rows of x by a band, which is long enough to stream well and short enough to stay in a core's cache.
+constexpr int64_t kTaskRows = 64, kBandBytes = 160 << 10, kMostBandRows = 384;
 
 // Cuts bands from a weight, with their scales as float32.
 template <typename F>
@@ -42,14 +43,13 @@ class Bands {
   }
 
   // It lasts until this thread cuts the next.
-  Band cut(int64_t expert, int64_t top) const {
-    int64_t first = expert * rows_ + top, rows = std::min(kBandRows, rows_ - top), stride = columns_ * F::kBits / 8;
-    const char* values = static_cast<const char*>(weight_.values.untyped_data()) + first * stride;
-    Band band = {values, rows, columns_, values + std::max(kPrefetchedBytes, 4 * stride)};
+  Band cut(int64_t expert, int64_t top, int64_t rows) const {
+    const int64_t first = expert * rows_ + top, stride = columns_ * F::kBits / 8;
+    Band band = {static_cast<const char*>(weight_.values.untyped_data()) + first * stride, rows, columns_};
     if (!F::kScaled) return band;
 
     thread_local std::vector<float> room;
-    room.resize(2 * (kBandRows * per_row_ + kLanes));
+    room.resize(2 * (rows * per_row_ + kLanes));
     float *scales = room.data(), *offsets = scales + room.size() / 2;
     float divisor = weight_.divisor.element_count() ? weight_.divisor.typed_data<float>()[expert] : 1;
     auto convert = [&](int64_t from, int64_t to, int64_t count) {
@@ -101,21 +101,25 @@ void multiply(ffi::ThreadPool& pool, ffi::AnyBuffer x, ffi::AnyBuffer choices, W
 
   std::optional<Bands<F>> first(weight), second;
   if (up.values.element_count()) second.emplace(up);
-  const int64_t bands = cdiv(width, kBandRows);
+  // A lone matrix is shared evenly among the threads, and 12 rows are whole tiles of either height.
+  const int64_t ways = starts.size() == 2 ? std::max<int64_t>(pool.num_threads(), 1) : 1;
+  const int64_t fewest = std::max(cdiv(width * columns * F::kBits / 8, kBandBytes), cdiv(width, kMostBandRows));
+  const int64_t height = 12 * cdiv(width, 12 * ways * cdiv(fewest, ways)), bands = cdiv(width, height);
   parallel_for(pool, (starts.size() - 1) * bands, order.size() * width * columns, [&](int64_t task) {
     const int64_t* members = &order[starts[task / bands]];
-    const int64_t size = starts[task / bands + 1] - starts[task / bands], top = task % bands * kBandRows;
+    const int64_t size = starts[task / bands + 1] - starts[task / bands];
+    const int64_t expert = chosen[*members], top = task % bands * height, tall = std::min(height, width - top);
     const float* sources[kTaskRows];
-    float *targets[kTaskRows], *beside[kTaskRows], ups[kTaskRows][kBandRows];
+    float *targets[kTaskRows], *beside[kTaskRows], ups[kTaskRows][kMostBandRows];
     for (int64_t i = 0; i < size; i++) {
       sources[i] = inputs + members[i] / (count / rows) * pitch;
       targets[i] = outputs + members[i] * width + top, beside[i] = ups[i];
     }
-    dot<F>(sources, size, first->cut(chosen[*members], top), targets);
+    dot<F>(sources, size, first->cut(expert, top, tall), targets);
     if (!second) return;
-    dot<F>(sources, size, second->cut(chosen[*members], top), beside);
+    dot<F>(sources, size, second->cut(expert, top, tall), beside);
     for (int64_t i = 0; i < size; i++)
-      for (int64_t j = 0, left = std::min(kBandRows, width - top); left > 0; j += kLanes, left -= kLanes)
+      for (int64_t j = 0, left = tall; left > 0; j += kLanes, left -= kLanes)
         store(targets[i] + j, activation(load(targets[i] + j, 4 * left), load(ups[i] + j, 4 * left)), left);
   });
 }

@@ -8,12 +8,12 @@ from typer.testing import CliRunner
 
 from convert import CheckpointError, open_checkpoint
 from minimax_jax import InputError
-from minimax_jax.cli import app, conversion
+from minimax_jax.cli import make_app, conversion
 from tests.convert.helpers import flip_bit
 
 
 def run(*arguments, **environment):
-    return CliRunner().invoke(app, ["convert", *map(str, arguments)], env=environment, catch_exceptions=False)
+    return CliRunner().invoke(make_app(), ["convert", *map(str, arguments)], env=environment, catch_exceptions=False)
 
 
 def test_dry_run_quantize_and_check(source, tmp_path):

@@ -29,12 +29,12 @@ def test_chat_has_editing_history_pasting_and_help_and_survives_ctrl_c(monkeypat
     assert "Alt-Enter" in caplog.text
 
 
-@pytest.mark.parametrize("name", typer.main.get_command(cli.app).commands)
+@pytest.mark.parametrize("name", typer.main.get_command(cli.make_app()).commands)
 def test_help_shows_every_flag_whole_in_80_columns(command, monkeypatch, name):
     monkeypatch.setenv("COLUMNS", "80")
     _, out, _ = command(name, "--help")
     flags = {
-        flag for each in typer.main.get_command(cli.app).commands[name].params for flag in each.opts if flag[0] == "-"
+        flag for each in typer.main.get_command(cli.make_app()).commands[name].params for flag in each.opts if flag[0] == "-"
     }
     assert flags <= set(re.findall(r"--[\w-]+", out))
     assert max(map(len, out.splitlines())) <= 80

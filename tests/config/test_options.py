@@ -38,7 +38,7 @@ def test_a_keyword_of_another_function_is_refused_and_not_ignored():
     ],
 )
 def test_each_option_is_a_keyword_and_a_flag_with_its_help(group, function, commands):
-    program = typer.main.get_command(cli.app)
+    program = typer.main.get_command(cli.make_app())
     for field in dataclasses.fields(group):
         for command in commands:
             (flag,) = [each for each in program.commands[command].params if each.name == field.name]

@@ -130,7 +130,7 @@ def test_a_warm_engine_compiles_nothing(checkpoint):
 def test_a_step_copies_no_cache_and_embeds_no_weights(checkpoint, dtype):
     runner = small_llm(checkpoint("hybrid"), kv_cache_dtype=dtype, max_model_len=16384, max_num_seqs=64)._engine.runner
     programs, state, bucket = runner.programs, runner.state, runner.buckets[0]
-    lowered = [programs.lower_forward(bucket), programs.lower_sampler(bucket.rows)[3]]
+    lowered = [programs.lower_forward(bucket), next(programs.lower_sampler(bucket.rows))]
     model, sampler, fork = (
         each.compile().memory_analysis()
         for each in (*lowered, programs.fork.lower(state.caches, None, np.zeros(4, np.int32)))

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import minimax_jax
-from minimax_jax.cli import app
+from minimax_jax.cli import make_app
 from minimax_jax.model.weights import named_weights
 from pallas_kernels.matmul.quantized import dequantize
 from tests import tiny
@@ -40,7 +40,7 @@ def test_weights_differ_by_name_and_not_by_mesh(tmp_path):
 
 def test_the_command_generates_from_a_config_alone(tmp_path, capsys):
     flags = ["--load-format", "dummy", "--tensor-parallel-size", "1", "--max-model-len", "128", "--max-tokens", "24"]
-    app(["generate", str(bare_config(tmp_path, "m2")), "--prompt", "héllo", *flags], standalone_mode=False)
+    make_app()(["generate", str(bare_config(tmp_path, "m2")), "--prompt", "héllo", *flags], standalone_mode=False)
     assert len(set(capsys.readouterr().out)) > 4
 
 

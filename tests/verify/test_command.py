@@ -13,7 +13,7 @@ from benchmarks.precision.costs import frozen_heads
 from convert.checkpoint import Checkpoint
 from convert.config.dialects import parse_config
 from minimax_jax import InputError
-from minimax_jax.cli import app
+from minimax_jax.cli import make_app
 from minimax_jax.tokenizer import Tokenizer
 from minimax_jax.verify.text import default_length, make_tokens
 from tests import tiny
@@ -38,7 +38,7 @@ ROWS = [
 
 def command(folder, *flags):
     arguments = ["verify", folder, "--tensor-parallel-size", 1, *flags]
-    return CliRunner().invoke(app, list(map(str, arguments)), catch_exceptions=False)
+    return CliRunner().invoke(make_app(), list(map(str, arguments)), catch_exceptions=False)
 
 
 def test_it_prints_a_verdict_for_each_row_and_draws_a_plot(hybrid, tmp_path):

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import itertools
 import logging
 import os
 from collections.abc import Iterator
@@ -18,7 +19,7 @@ from minimax_jax.engine.sizing import Capacity, describe_state
 from minimax_jax.engine.speculation.programs import DraftPrograms, shared_with
 from minimax_jax.engine.speculation.proposer import Proposer
 from minimax_jax.engine.worker import steps
-from minimax_jax.engine.worker.buckets import Bucket, draft_lengths, make_buckets
+from minimax_jax.engine.worker.buckets import Bucket, draft_lengths, make_buckets, smallest_bucket
 from minimax_jax.engine.worker.encoder import Encoder
 from minimax_jax.engine.worker.packing import COLUMNS, pack
 from minimax_jax.model.cache import UNCOMMITTED_SPECS, pages_for
@@ -44,6 +45,7 @@ class Programs:
         self.config, self.vocabulary, model = model.config, model.vocabulary, fused(model)
         self.draft_lengths = draft_lengths(longest := proposer.length if proposer else 0)
         self.buckets = make_buckets(capacity.max_num_seqs, capacity.max_num_batched_tokens, model.mesh, longest)
+        self._most_tokens = capacity.max_num_batched_tokens
         sizes_of_media = self.buckets[-1].tokens, self.config.hidden_size, capacity.max_model_len
         self.encoder = Encoder(model.vision, *sizes_of_media) if model.vision else None
         # Flattening a deep module takes milliseconds, so it is done once and not at every step.
@@ -80,8 +82,8 @@ class Programs:
         media = self.encoder.described if self.encoder and not bucket.decode else None
         return self.forward.lower(self.weights, *inputs, media, decode=bucket.decode)
 
-    def lower_sampler(self, rows: int, width: int = 1) -> list[jax.stages.Lowered]:
-        """Every stage, in the order in which a step launches them."""
+    def lower_sampler(self, rows: int, width: int = 1) -> Iterator[jax.stages.Lowered]:
+        """Every stage, beginning with the two that most requests need."""
         history, vocab, on_device = self.state.history, self.vocabulary.size, self._on_device
         usable, rows = on_device(jnp.bool_, vocab).update(sharding=self._everywhere), rows * self.groups
         logits = on_device(jnp.float32, rows * width, vocab)
@@ -89,13 +91,11 @@ class Programs:
             on_device(jnp.int32, rows, COLUMNS),
             on_device(jnp.int32, rows, width - 1) if width > 1 else None,
         )
-        return [
-            self.penalize.lower(logits, packed, history, drafts),
-            self.restrict.lower(logits, np.zeros((rows * width, -(-vocab // 32)), np.uint32)),
-            self.truncate.lower(logits, packed, usable),
-            self.sample.lower(history, self.state.latest, logits, packed, usable, drafts),
-            self.rate.lower(logits, on_device(jnp.int32, rows * width).update(sharding=self._everywhere)),
-        ]
+        yield self.sample.lower(history, self.state.latest, logits, packed, usable, drafts)
+        yield self.truncate.lower(logits, packed, usable)
+        yield self.penalize.lower(logits, packed, history, drafts)
+        yield self.restrict.lower(logits, np.zeros((rows * width, -(-vocab // 32)), np.uint32))
+        yield self.rate.lower(logits, on_device(jnp.int32, rows * width).update(sharding=self._everywhere))
 
     def lower_speculation(self, forward: jax.stages.Lowered, counts: list[int]) -> list[jax.stages.Lowered]:
         """What follows the sampler in that step, with a program for each of these lengths of draft."""
@@ -127,20 +127,27 @@ class Programs:
         if self.encoder:
             yield from (each for size in self.encoder.buckets for each in self.encoder.lower(size))
 
+    def lower_first_step(self, prompt_length: int) -> Iterator[jax.stages.Lowered]:
+        bucket = smallest_bucket(self.buckets, min(prompt_length, self._most_tokens), 1, decode=prompt_length == 1)
+        yield self.lower_forward(bucket)
+        yield from itertools.islice(self.lower_sampler(bucket.rows), 2)
+
     @contextlib.contextmanager
-    def compiling(self) -> Iterator[None]:
-        """Compile them, side by side, while the block runs. Calls then find those programs.
+    def compiling(self, prompt_length: int | None = None) -> Iterator[None]:
+        """Compile them all, or a prompt's first step, side by side while the block runs. Calls then find those.
 
         A GPU's autotuning tries real buffers, so this belongs before the cache takes the memory. One thread lowers them
         all, in one order, because a kernel's place in that order can be part of its key in the compilation cache.
         """
-        logger.info("Compiling %d steps, which later runs reuse", len(self.buckets))
+        if prompt_length is None:
+            logger.info("Compiling %d steps, which later runs reuse", len(self.buckets))
+        lowered = self.lower_all() if prompt_length is None else self.lower_first_step(prompt_length)
         pool = ThreadPoolExecutor(min(os.cpu_count() or 1, len(self.buckets)) + 1, thread_name_prefix="compile")
-        started: Future[list[Future]] = pool.submit(lambda: [pool.submit(each.compile) for each in self.lower_all()])
+        started: Future[list[Future]] = pool.submit(lambda: [pool.submit(each.compile) for each in lowered])
         try:
             yield
             # The bar waits until now, to leave the screen to a download's.
-            with progress_bar("Compiling", len(futures := started.result())) as report:
+            with progress_bar("Compiling", len(futures := started.result()), prompt_length is None) as report:
                 for done, each in enumerate(as_completed(futures), start=1):
                     each.result()
                     report(done)
