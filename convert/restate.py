@@ -33,12 +33,17 @@ _MLP = re.compile(r"(?P<layer>model\.layers\.\d+)\.mlp\.(?P<matrix>gate|up|down)
 _EXPERT_MATRICES = {"gate": "w1", "up": "w3", "down": "w2"}
 
 
-def restate_llama(source: StrPath, destination: StrPath, *, revision: str | None = None) -> Path:
-    """Writes a Llama folder or Hub id as an M2 Hugging Face folder, which appears only when it is whole."""
+def restate_llama(
+    source: StrPath, destination: StrPath, *, revision: str | None = None, experts: int = _EXPERTS
+) -> Path:
+    """Writes a Llama folder or Hub id as an M2 Hugging Face folder, which appears only when it is whole.
+
+    With one expert, a token takes as much work as in the original.
+    """
     destination = resolve_destination(destination)
     with staged(destination) as folder:
         origin = locate(source, _restate_config, revision)
-        raw = _restate_config(origin)
+        raw = _restate_config(origin, experts)
         config = parse_config(raw)
         llama = read_headers(origin)
         _check(llama, config)
@@ -51,7 +56,7 @@ def restate_llama(source: StrPath, destination: StrPath, *, revision: str | None
     return destination
 
 
-def _restate_config(folder: Path) -> dict[str, Any]:
+def _restate_config(folder: Path, experts: int = _EXPERTS) -> dict[str, Any]:
     llama = JsonObject(read_raw_config(folder), CONFIG_FILE)
     llama.require("architectures")
     llama.only("architectures", ["LlamaForCausalLM"])
@@ -87,8 +92,8 @@ def _restate_config(folder: Path) -> dict[str, Any]:
         "rms_norm_eps": llama.positive("rms_norm_eps", 1e-6),
         "max_position_embeddings": llama.integer("max_position_embeddings", 2048),
         "tie_word_embeddings": llama.flag("tie_word_embeddings", False),
-        "num_local_experts": _EXPERTS,
-        "num_experts_per_tok": _EXPERTS_PER_TOKEN,
+        "num_local_experts": experts,
+        "num_experts_per_tok": min(_EXPERTS_PER_TOKEN, experts),
         "scoring_func": "sigmoid",
         "use_routing_bias": True,
     }
@@ -96,17 +101,19 @@ def _restate_config(folder: Path) -> dict[str, Any]:
     return restated
 
 
-def _restated_names(name: str) -> list[str]:
+def _restated_names(name: str, config: ModelConfig) -> list[str]:
     if mlp := _MLP.fullmatch(name):
         matrix = _EXPERT_MATRICES[mlp["matrix"]]
-        return [f"{mlp['layer']}.block_sparse_moe.experts.{expert}.{matrix}.weight" for expert in range(_EXPERTS)]
+        return [
+            f"{mlp['layer']}.block_sparse_moe.experts.{expert}.{matrix}.weight" for expert in range(config.num_experts)
+        ]
     return [name]
 
 
 def _router(layer: str, config: ModelConfig, random: np.random.RandomState) -> dict[str, np.ndarray]:
     """Scores that differ from token to token, so that every expert gets work, yet stay far from underflow."""
-    gate = random.randn(_EXPERTS, config.hidden_size) / config.hidden_size**0.5
-    bias = random.uniform(-0.01, 0.01, _EXPERTS)
+    gate = random.randn(config.num_experts, config.hidden_size) / config.hidden_size**0.5
+    bias = random.uniform(-0.01, 0.01, config.num_experts)
     return {
         f"{layer}.block_sparse_moe.gate.weight": gate.astype(np.float32),
         f"{layer}.block_sparse_moe.e_score_correction_bias": bias.astype(np.float32),
@@ -115,7 +122,7 @@ def _router(layer: str, config: ModelConfig, random: np.random.RandomState) -> d
 
 def _check(llama: dict[str, ShardTensor], config: ModelConfig) -> None:
     """Checks the tensors that would be written, from the headers alone."""
-    specs = {restated: tensor.spec for name, tensor in llama.items() for restated in _restated_names(name)}
+    specs = {restated: tensor.spec for name, tensor in llama.items() for restated in _restated_names(name, config)}
     for layer in range(config.num_layers):
         router = _router(f"model.layers.{layer}", config, np.random.RandomState(0))
         specs |= {name: TensorSpec(values.shape, values.dtype) for name, values in router.items()}
@@ -127,12 +134,14 @@ def _write_weights(folder: Path, llama: dict[str, ShardTensor], config: ModelCon
 
     def restate(prefix: str | None, names: list[str]) -> dict[str, np.ndarray]:
         tensors = _router(prefix, config, random) if prefix else {}
-        orders = [random.permutation(config.expert_width) for _ in range(_EXPERTS)]
+        orders = [random.permutation(config.expert_width) for _ in range(config.num_experts)]
         for name in names:
             values = llama[name].read()
             if mlp := _MLP.fullmatch(name):
                 axis = 1 if mlp["matrix"] == "down" else 0
-                tensors |= zip(_restated_names(name), (values.take(order, axis) for order in orders), strict=True)
+                tensors |= zip(
+                    _restated_names(name, config), (values.take(order, axis) for order in orders), strict=True
+                )
             else:
                 tensors[name] = values
         return tensors

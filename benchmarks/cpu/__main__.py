@@ -17,6 +17,7 @@ from benchmarks.cpu import machine, report
 from benchmarks.cpu.race import race
 from benchmarks.cpu.scaling import demo_first_token, scaling
 from benchmarks.cpu.shapes import SHAPES, write_checkpoint
+from convert import CheckpointError
 
 
 def main() -> None:
@@ -27,14 +28,23 @@ def main() -> None:
     options = parser.parse_args()
     if options.rounds < 1:
         parser.error("--rounds must be at least 1")
+    shapes = [SHAPES[name] for name in options.shapes]
+    if options.tiny and not (shapes := [shape.shrunk() for shape in shapes if shape.family != "demo"]):
+        parser.error("the demo model is trained, so --tiny cannot shrink it")
 
     results, shares, limits, ticks = [], {}, [], machine.read_ticks()
     with tempfile.TemporaryDirectory(prefix="minimax-jax-bench-") as work:
-        for shape in (SHAPES[name].shrunk() if options.tiny else SHAPES[name] for name in options.shapes):
-            folder = write_checkpoint(shape, Path(work, shape.family, "weights"))
+        for shape in shapes:
+            try:
+                folder = write_checkpoint(shape, Path(work, shape.name, "weights"))
+            except CheckpointError as error:
+                if len(shapes) == 1:
+                    raise
+                print(f"The {shape.name} shape is missing: {error}")
+                continue
             limits.append(machine.measure_limits())
             results.append((shape, race(shape, folder, options.rounds)))
-            if shape.family == "m2":
+            if shape.name == "m2":
                 shares = scaling(shape, folder, options.rounds)
             shutil.rmtree(folder.parent)
 
@@ -43,10 +53,11 @@ def main() -> None:
         print(f"Its host took {machine.read_ticks().stolen_since(ticks):.0%} of the CPU time for other work.")
         print(f"{_versions()}{'. Tiny models: these times mean nothing' if options.tiny else ''}\n")
         print(report.speeds(results), report.settings(results), report.own_figures(results, best), sep="\n")
+        print(report.profiles(results, best))
         if shares:
             print(report.table(["m2 with", "Speed"], ([name, f"{share:.2f}"] for name, share in shares.items())))
         if not options.tiny:
-            print(_demo(Path(work, "demo")))
+            print(_demo(Path(work, "first-token")))
 
 
 def _versions() -> str:

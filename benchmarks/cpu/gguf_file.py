@@ -5,13 +5,15 @@ from pathlib import Path
 
 import gguf
 import numpy as np
+from jaxtyping import Float, Int32
 
 from benchmarks.cpu.shapes import Shape
 from convert import open_checkpoint
 from convert.config.model import ModelConfig
+from convert.tensors import forms
 from minimax_jax.verify.variants import read_whole
 
-_ARCHITECTURES = {"hybrid": "minimax-01", "m2": "minimax-m2", "m3": "minimax-m3"}
+_ARCHITECTURES = {"hybrid": "minimax-01", "m2": "minimax-m2", "m3": "minimax-m3", "demo": "llama"}
 _PARTS = {"gate": "w1", "up": "w3", "down": "w2"}
 _NAMES = {
     "embed_tokens": "token_embd",
@@ -44,7 +46,16 @@ def write_gguf(shape: Shape, folder: Path) -> None:
         add[type(value)](f"{architecture}.{key}", value)
     for name in checkpoint.tensors:
         values = read_whole(checkpoint, name)
-        if values.ndim == 1 or values.dtype == np.float32:
+        if shape.family == "demo":
+            if "e_score" in name or "moe.gate" in name:
+                continue
+            name, values = _as_llama(name, values, shape.config)
+        if name.endswith(forms.SCALE):
+            continue
+        if name.endswith(forms.PACKED):
+            blocks = q4_0_blocks(values, read_whole(checkpoint, name.replace(forms.PACKED, forms.SCALE)))
+            writer.add_tensor(_rename(name.removesuffix("_packed")), blocks, raw_dtype=gguf.GGMLQuantizationType.Q4_0)
+        elif values.ndim == 1 or values.dtype == np.float32:
             offset = shape.config.norm_offset if name.endswith("norm.weight") else 0
             writer.add_tensor(_rename(name), values.astype(np.float32) + offset)
         else:
@@ -53,6 +64,26 @@ def write_gguf(shape: Shape, folder: Path) -> None:
     writer.write_kv_data_to_file()
     writer.write_tensors_to_file()
     writer.close()
+
+
+def q4_0_blocks(packed: Int32[np.ndarray, "*rows words"], scales: Float[np.ndarray, "*rows groups"]) -> np.ndarray:
+    """The same codes and scales. A block is a float16, and then each of 16 codes with the one 16 after it."""
+    pairs = packed.view(np.uint8).reshape(*scales.shape, 16)
+    codes = np.stack([pairs & 15, pairs >> 4], axis=-1).reshape(*scales.shape, 2, 16)
+    blocks = scales.astype(np.float16)[..., None].view(np.uint8), codes[..., 0, :] | codes[..., 1, :] << 4
+    return np.concatenate(blocks, axis=-1).reshape(*scales.shape[:-1], -1)
+
+
+def _as_llama(name: str, values: np.ndarray, config: ModelConfig) -> tuple[str, np.ndarray]:
+    """The lone expert is its MLP, and it rotates neighbouring channels."""
+    for part, ours in _PARTS.items():
+        if (matrix := f"block_sparse_moe.experts.{ours}") in name:
+            return name.replace(matrix, f"mlp.{part}_proj"), values[0]
+    if "q_proj" in name or "k_proj" in name:
+        return name, values.reshape(-1, 2, config.head_dim // 2, config.hidden_size).swapaxes(1, 2).reshape(
+            values.shape
+        )
+    return name, values
 
 
 def _rename(name: str) -> str:
@@ -80,6 +111,8 @@ def _settings(config: ModelConfig) -> dict[str, bool | int | float]:
         "rope.dimension_count": config.rotary_dim,
         "rope.freq_base": float(config.rope_theta),
     }
+    if config.num_experts == 1:
+        return {key: value for key, value in settings.items() if not key.startswith("expert")}
     if "lightning" in config.mixers:
         del settings["expert_gating_func"]
         settings |= {"residual_scale": config.mlp_residual.alpha, "full_attention_interval": config.num_layers}

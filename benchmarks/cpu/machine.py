@@ -1,5 +1,6 @@
 """What this CPU can do at best, and how much of that a model needs."""
 
+import collections
 import math
 import os
 import re
@@ -82,16 +83,20 @@ def prefill_flops(config: ModelConfig, length: int) -> float:
     return float(total)
 
 
-def decode_bytes(config: ModelConfig, context: int, batch: int) -> float:
-    """A token's share of what a step must read, if routing is uniform."""
-    share = 1 - (1 - config.experts_per_token / config.num_experts) ** batch
-    tensors = {name: spec for name, spec in expected_tensors(config).items() if not name.startswith("embed")}
-    total = sum(spec.nbytes * (share if is_stacked(name) else 1) for name, spec in tensors.items()) / batch
+def decode_bytes(config: ModelConfig, context: int, batch: int) -> dict[str, float]:
+    """What each op of a step must read, if routing is uniform."""
+    share, read = 1 - (1 - config.experts_per_token / config.num_experts) ** batch, collections.defaultdict(float)
+    tensors = expected_tensors(config)
+    for name, spec in tensors.items():
+        if name.startswith("layers."):
+            op = "projections" if "self_attn" in name else "router" if "moe.gate" in name else "mlp"
+            read[op] += spec.nbytes * (share if is_stacked(name) else 1)
+    read["lm_head"] = tensors["embed_tokens.weight"].nbytes
     for mixer in config.mixers:
         if mixer == "lightning":
-            total += 4 * config.num_heads * config.head_dim**2
+            read["mixer"] += batch * 4 * config.num_heads * config.head_dim**2
         else:
-            total += 4 * config.num_kv_heads * config.head_dim * _attended(config, mixer, context)
+            read["mixer"] += batch * 4 * config.num_kv_heads * config.head_dim * _attended(config, mixer, context)
         if config.sparse and mixer == "sparse":
-            total += 2 * config.sparse.index_dim * context
-    return total
+            read["mixer"] += batch * 2 * config.sparse.index_dim * context
+    return read

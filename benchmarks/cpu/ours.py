@@ -1,6 +1,8 @@
 """This project, through `LLM.generate` with its default settings and MiniMax's advised sampling."""
 
+import contextlib
 import statistics
+import tempfile
 import time
 from pathlib import Path
 from typing import Any
@@ -10,6 +12,7 @@ import jax
 import numpy as np
 from jaxtyping import Float32, Int
 
+from benchmarks.cpu import profiling
 from benchmarks.cpu.runner import Prompts, Rates
 from minimax_jax import LLM, RequestOutput, SamplingParams
 from minimax_jax.config.engine import Limits, LoadOptions
@@ -60,3 +63,22 @@ class Runner:
         with mock.patch.object(runner, "forward", watched):
             self._generate(prompts, steps + 1)
         return statistics.mean(late)
+
+    def profile(self, prompts: Prompts, steps: int) -> dict[str, float]:
+        """Each op's mean seconds in a decode step."""
+        runner, traced = self.llm._engine.runner, []
+        forward = runner.forward
+        with tempfile.TemporaryDirectory() as folder, contextlib.ExitStack() as tracing:
+
+            def watched(chunks: list[Chunk], *, decode: bool) -> None:
+                if decode and not traced:
+                    jax.block_until_ready(runner.state)
+                    tracing.enter_context(profiling.trace(folder))
+                forward(chunks, decode=decode)
+                traced.extend([runner.bucket] * decode)
+
+            with mock.patch.object(runner, "forward", watched):
+                self._generate(prompts, steps + 1)
+            tracing.close()
+            totals = profiling.seconds_by_op(Path(folder), runner.programs.lower_forward(traced[0]).compile().as_text())
+        return {op: seconds / len(traced) for op, seconds in totals.items()}

@@ -63,6 +63,8 @@ class Result(NamedTuple):
     """From the start of a process, with an empty compilation cache and then with that process's."""
     held_bytes: tuple[int, int]
     idle_steps: float
+    profiles: list[dict[str, float]]
+    """Each op's seconds in a decode step, alone and in the batch."""
 
 
 def prompts_for(shape: Shape, batch: int, length: int) -> Prompts:
@@ -82,6 +84,8 @@ def race(shape: Shape, folder: Path, rounds: int) -> Result:
         ours("run", long[:, :2048], 2), ours("run", short, 2)
         entries, missing, workers = {OURS: Entry([{}] * len(COLUMNS))}, {}, {OURS: [ours] * len(COLUMNS)}
         for name, peer in PEERS.items():
+            if shape.quantize and "gguf" not in peer.needs:
+                continue
             if absent := [module for module in peer.needs if importlib.util.find_spec(module) is None]:
                 missing[name] = f"{absent[0]} is not installed"
                 continue
@@ -96,7 +100,7 @@ def race(shape: Shape, folder: Path, rounds: int) -> Result:
             for name, entry in entries.items():
                 for rates, rate in zip(entry.rates, _round(workers[name], long, short), strict=True):
                     rates.append(rate)
-                progress(f"{shape.family}, round {index + 1}, {name}: {[round(rates[-1]) for rates in entry.rates]}")
+                progress(f"{shape.name}, round {index + 1}, {name}: {[round(rates[-1]) for rates in entry.rates]}")
 
         for name, entry in entries.items():
             entry.peak_bytes = workers[name][0].peak_bytes()
@@ -104,7 +108,9 @@ def race(shape: Shape, folder: Path, rounds: int) -> Result:
         for name, entry in entries.items():
             gaps = np.linalg.norm(logits[name] - logits[OURS], axis=1) / np.linalg.norm(logits[OURS], axis=1)
             entry.logit_gap = float(np.median(gaps))
-        return Result(entries, missing, first_token, ours("held_bytes"), ours("idle_steps", short, BATCH_STEPS))
+        own = ours("held_bytes"), ours("idle_steps", short, BATCH_STEPS)
+        profiles = [ours("profile", long, STEPS), ours("profile", short, BATCH_STEPS)]
+        return Result(entries, missing, first_token, *own, profiles)
 
 
 def seconds_to_first_token(folder: Path, cache: Path, prompts: Prompts) -> float:
@@ -131,16 +137,22 @@ def _choose(
 
         write_gguf(shape, folder)
     best: list[Any] = [(0.0, None, None)] * len(COLUMNS)
-    # Without flash attention, llama.cpp runs M3's sparse layers as dense ones, which is another model.
-    for settings in (each for each in peer.settings if each.get("flash_attention", True) or not shape.config.sparse):
+    for settings in (each for each in peer.settings if _applies(each, shape)):
         worker = stack.enter_context(Worker(peer.module, shape, folder, **settings))
         rates = _trial(worker, long, short)
-        progress(f"{shape.family}, trial of {settings}: {[round(rate) for rate in rates]}")
+        progress(f"{shape.name}, trial of {settings}: {[round(rate) for rate in rates]}")
         rivals = {worker, *(old[2] for old in best)}
         best = [(rate, settings, worker) if rate > old[0] else old for rate, old in zip(rates, best, strict=True)]
         for loser in rivals - {None, *(each[2] for each in best)}:
             loser.close()
     return [each[1:] for each in best]
+
+
+def _applies(settings: dict[str, Any], shape: Shape) -> bool:
+    if "flash_attention" in settings:
+        # Without it, llama.cpp runs M3's sparse layers as dense ones, which is another model.
+        return settings["flash_attention"] or not shape.config.sparse
+    return shape.config.num_experts > 1 or settings["experts"] == "eager"
 
 
 def _trial(worker: Worker, long: Prompts, short: Prompts) -> list[float]:

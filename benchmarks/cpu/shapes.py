@@ -1,4 +1,4 @@
-"""One small model of each family, as a Hugging Face checkpoint of random bfloat16 weights."""
+"""The models that are timed: one of each family with random weights, m2 in 4 bits, and the demo's trained one."""
 
 import json
 import math
@@ -10,11 +10,15 @@ from typing import Any, Self
 import numpy as np
 from safetensors.numpy import save_file
 
+from convert import convert_checkpoint
 from convert.config.dialects import parse_config
 from convert.config.model import ModelConfig
+from convert.quantizing.weights import Quantize, quantized_config
+from convert.restate import restate_llama
 from convert.tensors.names import is_stacked, released_names
 from convert.tensors.specs import TensorSpec
 from convert.tensors.table import expected_tensors
+from minimax_jax.demo import SOURCE
 
 
 @dataclass(frozen=True)
@@ -23,6 +27,11 @@ class Shape:
     text: dict[str, Any]
     """The settings of the language model."""
     prompt: int
+    quantize: Quantize | None = None
+
+    @property
+    def name(self) -> str:
+        return f"{self.family}-{self.quantize}" if self.quantize else self.family
 
     @property
     def raw(self) -> dict[str, Any]:
@@ -39,7 +48,8 @@ class Shape:
 
     @property
     def config(self) -> ModelConfig:
-        return parse_config(self.raw)
+        config = parse_config(self.raw)
+        return quantized_config(config, self.quantize) if self.quantize else config
 
     def changed(self, **settings: Any) -> Self:
         return replace(self, text=self.text | settings)
@@ -116,17 +126,40 @@ _M3 = (_COMMON | _SIGMOID_ROUTER) | {
         "sparse_score_type": "max",
     },
 }
-SHAPES = {
-    shape.family: shape for shape in (Shape("hybrid", _HYBRID, 2048), Shape("m2", _M2, 2048), Shape("m3", _M3, 8192))
+_DEMO = {
+    "architectures": ["MiniMaxM2ForCausalLM"],
+    "vocab_size": 49152,
+    "hidden_size": 576,
+    "num_hidden_layers": 30,
+    "num_attention_heads": 9,
+    "num_key_value_heads": 3,
+    "head_dim": 64,
+    "rotary_dim": 64,
+    "rope_theta": 1e5,
+    "rms_norm_eps": 1e-5,
+    "max_position_embeddings": 8192,
+    "tie_word_embeddings": True,
+    "num_experts_per_tok": 1,
+    "intermediate_size": 1536,
 }
+_DEMO |= _SIGMOID_ROUTER | {"use_qk_norm": False, "num_local_experts": 1}
+"""SmolLM2 with one expert and its own heads, so that the peers, which run it as Llama, do the same work."""
+_ALL = Shape("hybrid", _HYBRID, 2048), Shape("m2", _M2, 2048), Shape("m2", _M2, 2048, "int4"), Shape("m3", _M3, 8192)
+SHAPES = {shape.name: shape for shape in (*_ALL, Shape("demo", _DEMO, 2048))}
 
 
 def write_checkpoint(shape: Shape, folder: Path) -> Path:
+    folder.parent.mkdir(parents=True, exist_ok=True)
+    if shape.family == "demo":
+        return restate_llama(SOURCE, folder, experts=1)
+    if shape.quantize:
+        plain = write_checkpoint(replace(shape, quantize=None), folder.with_name(f"{folder.name}-bfloat16"))
+        return convert_checkpoint(plain, folder, quantize=shape.quantize)
     config, tensors = shape.config, {}
     for name, spec in expected_tensors(config).items():
         values = _draw(config, name, spec)
         tensors |= dict(zip(released_names(config, name), values if is_stacked(name) else [values], strict=True))
-    folder.mkdir(parents=True)
+    folder.mkdir()
     (folder / "config.json").write_text(json.dumps(shape.raw))
     save_file(tensors, folder / "model.safetensors", metadata={"format": "pt"})
     return folder

@@ -10,6 +10,7 @@ from jaxtyping import Float32, Int
 
 from benchmarks.cpu.runner import Peer, Prompts
 from benchmarks.cpu.shapes import Shape
+from minimax_jax.demo import SOURCE
 
 transformers.logging.set_verbosity_error()
 transformers.logging.disable_progress_bar()
@@ -17,8 +18,11 @@ torch.set_grad_enabled(False)
 
 
 class Runner(Peer):
-    def __init__(self, shape: Shape, folder: Path, dtype: str, experts: str) -> None:
+    def __init__(self, shape: Shape, folder: Path, dtype: str, experts: str | None = None) -> None:
         super().__init__()
+        if shape.family == "demo":
+            self.model = transformers.LlamaForCausalLM.from_pretrained(SOURCE, dtype=dtype)
+            return
         model_class, config = _translate(shape)
         self.model = model_class.from_pretrained(folder, config=config, dtype=dtype, experts_implementation=experts)
 

@@ -184,6 +184,7 @@ def cache_specs(model: MiniMax, caches: LayerCaches | None) -> Any:
     return caches and tuple(CACHE_SPECS[mixer] for mixer in model.config.mixers[: len(caches)])
 
 
+@jax.named_scope("lm_head")
 def unembed(model: MiniMax, hidden: Hidden) -> Float32[Array, "tokens vocab"]:
     """The logits of final hidden states, split over devices by token id."""
 

@@ -8,7 +8,7 @@ from typer.testing import CliRunner
 
 from convert import CheckpointError, open_checkpoint
 from minimax_jax import InputError
-from minimax_jax.cli import make_app, conversion
+from minimax_jax.cli import conversion, make_app
 from tests.convert.helpers import flip_bit
 
 

@@ -34,7 +34,10 @@ def test_help_shows_every_flag_whole_in_80_columns(command, monkeypatch, name):
     monkeypatch.setenv("COLUMNS", "80")
     _, out, _ = command(name, "--help")
     flags = {
-        flag for each in typer.main.get_command(cli.make_app()).commands[name].params for flag in each.opts if flag[0] == "-"
+        flag
+        for each in typer.main.get_command(cli.make_app()).commands[name].params
+        for flag in each.opts
+        if flag[0] == "-"
     }
     assert flags <= set(re.findall(r"--[\w-]+", out))
     assert max(map(len, out.splitlines())) <= 80

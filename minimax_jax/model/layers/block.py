@@ -2,6 +2,7 @@
 
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 from flax import nnx
 from jaxtyping import Array, Float32
@@ -59,6 +60,7 @@ class Block(nnx.Module):
         experts = None if self.mlp else self.block_sparse_moe.route(h, batch.wanted, batch.routed_experts)[0]
         return self._feed(x, batch, h), cache, experts, blocks
 
+    @jax.named_scope("mixer")
     def _mix(
         self, x: Hidden, batch: Batch, cache: LayerCache | None, *mixer_args: Array
     ) -> tuple[Hidden, LayerCache | None]:
@@ -66,6 +68,7 @@ class Block(nnx.Module):
         mixed, cache = self.self_attn(h, batch, cache, *mixer_args)
         return self._add(self.mixer_residual, x, h, mixed), cache
 
+    @jax.named_scope("mlp")
     def _feed(self, x: Hidden, batch: Batch, h: Hidden | None = None) -> Hidden:
         h = computed_once(self.post_attention_layernorm(x)) if h is None else h
         update = self.block_sparse_moe(h, batch.wanted, batch.routed_experts) if self.mlp is None else self.mlp(h)

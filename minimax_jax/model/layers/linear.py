@@ -2,6 +2,7 @@
 
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 from flax import nnx
 from jaxtyping import Array, Float, Float32, Int
@@ -77,6 +78,7 @@ class Linear(nnx.Module):
     def __call__(self, x: Float[Array, "tokens in"]) -> Float32[Array, "tokens out"]:
         return linear(x.astype(self.dtype), self.matrix, **product_options(self))
 
+    @jax.named_scope("projections")
     def partial_sum(self, x: Float[Array, "tokens in"]) -> Float[Array, "tokens out"]:
         """The same, but if devices will add it up, then already in the dtype in which it travels."""
         return linear(x.astype(self.dtype), self.matrix, **product_options(self), narrow=self.narrow_sums)
@@ -87,6 +89,7 @@ class Projections(nnx.Module):
 
     projections: tuple[str, ...]
 
+    @jax.named_scope("projections")
     def project(self, h: Float[Array, "tokens in"]) -> Float32[Array, "tokens features"]:
         return jnp.concatenate([getattr(self, name)(h) for name in self.projections], axis=1)
 

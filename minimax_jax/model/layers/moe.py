@@ -78,6 +78,7 @@ class MoE(nnx.Module):
             return scatter_tokens(routed + shared.multiply(tokens), self.dtype)
         return scatter_tokens(routed, self.dtype) + (0 if shared is None else shared(h))
 
+    @jax.named_scope("router")
     def route(
         self, h: Hidden, live: Bool[Array, " tokens"], forced: Chosen | None, first: Int[ArrayLike, ""] = 0
     ) -> tuple[Chosen, Float32[Array, "tokens chosen"]]:
