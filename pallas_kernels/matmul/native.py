@@ -20,8 +20,8 @@ MOST_ROWS = 64
 
 _WIDE = ("float32", "bfloat16", "float16")
 _SCALES = (*_WIDE, "float8_e4m3fn", "float8_e8m0fnu")
-_SHARING_A_LANE = {"float8_e4m3fn": 2, "uint8": 4, "uint16": 8}
-_WIDEST_STEP = 128
+_SHARING_A_LANE = {"float8_e4m3fn": 4, "uint8": 8, "uint16": 8}
+_WIDEST_STEP, _ROOM_FOR_A_STEP = 128, 144
 
 
 def linear(x: Array, weight: Weight, fp8_activations: bool, narrow: bool = False) -> Float[Array, "tokens out"]:
@@ -108,7 +108,7 @@ def _product(
         a, b = (factor.astype(jnp.float32) for factor in stack[1:])
         return _product(x, choices, stack.base, dtype) + _product(_product(x, choices, a, dtype), choices, b, "float32")
     out = jax.ShapeDtypeStruct((choices.size, stack.shape[1]), jnp.float32)
-    room = jax.ShapeDtypeStruct((len(x), -(-x.shape[1] // _WIDEST_STEP) * _WIDEST_STEP), jnp.float32)
+    room = jax.ShapeDtypeStruct((len(x), -(-x.shape[1] // _WIDEST_STEP) * _ROOM_FOR_A_STEP), jnp.float32)
     activation = activation or SwiGLU()
     limit = math.inf if activation.limit is None else activation.limit
     alpha, limit, offset = np.float32([activation.alpha, limit, activation.offset])

@@ -123,7 +123,7 @@ void attend(ffi::ThreadPool& pool, ffi::AnyBuffer q, Pages keys, Pages values, c
       const auto [vector, count] = spans[i];
       auto scale = [&, vector = vector, count = count](ffi::AnyBuffer scales, int64_t key) {
         if (F::kBits > 8) return 1 + Floats{};
-        return float(F::kUnit) * load(scales.typed_data<float>() + vector + key, 4 * (count - key));
+        return load(scales.typed_data<float>() + vector + key, 4 * (count - key));
       };
       scores.meet(keys.at(vector), count, values.at(vector));
       for (int64_t head = 0; head < group; head++) {
@@ -140,7 +140,7 @@ void attend(ffi::ThreadPool& pool, ffi::AnyBuffer q, Pages keys, Pages values, c
         totals[index * group + head] = shrink[head] * totals[index * group + head] + add_lanes(total)[0];
       }
       const Band band = {values.at(vector), count, dim, keys.at(spans[std::min<int64_t>(i + 1, spans.size() - 1)].vector)};
-      in_tiles<6>(group, [&](auto size, int64_t head) {
+      in_tiles<std::min(6, 12 / F::kParts)>(group, [&](auto size, int64_t head) {
         add_values<F, size>(&scores.products[head], band, &shrink[head], &sums[(index * group + head) * pitch], pitch);
       });
     }
@@ -158,7 +158,7 @@ void attend(ffi::ThreadPool& pool, ffi::AnyBuffer q, Pages keys, Pages values, c
     }
     for (int64_t j = 0; j < dim; j++) {
       int64_t within = j % F::kColumns, place = j - within + within % F::kParts * kLanes + within / F::kParts;
-      out[head * dim + j] = total == 0 ? 0 : merged[place] / total;
+      out[head * dim + j] = total == 0 ? 0 : F::unit(0) * merged[place] / total;
     }
   });
 }

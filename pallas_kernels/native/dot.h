@@ -15,8 +15,8 @@ struct Band {
   const char* values;
   int64_t rows, columns;
   const char* ahead = nullptr;  // As many bytes again, which will be needed next and are prefetched meanwhile.
-  // A weight is its value times its scale, plus for int4 its offset. A vector's worth may be read past the last.
-  const float *scales = nullptr, *offsets = nullptr;
+  // A vector's worth may be read past the last of each. 
+  const float *scales = nullptr, *zeros = nullptr;
   int64_t scales_per_row = 0;
   const ScalePlaces* places = nullptr;
 };
@@ -32,25 +32,25 @@ INLINE void dot_tile(const float* const* x, const Band& band, int64_t top, float
   Floats sums[R][4] = {};
 
   auto add = [&](int64_t step, int64_t bytes) __attribute__((always_inline)) {
-    Floats scales[C], offsets[C];
-    if constexpr (F::kScaled) UNROLL for (int c = 0; c < C; c++) {
-      int64_t first = rows[c] * band.scales_per_row + band.places[step].first;
-      scales[c] = __builtin_shuffle(load(band.scales + first), band.places[step].lanes);
-      if constexpr (std::is_same_v<F, Int4>)
-        offsets[c] = __builtin_shuffle(load(band.offsets + first), band.places[step].lanes);
+    auto by_lane = [&](const float* numbers, int c) {
+      const ScalePlaces& places = band.places[step];
+      return __builtin_shuffle(load(numbers + rows[c] * band.scales_per_row + places.first), places.lanes);
+    };
+    auto activations = [&](int r, int p) { return load(x[r] + step * F::kArranged + p * kLanes); };
+    Floats own[R][4] = {};  // This step's sums, which are scaled once.
+    auto& into = F::kScaled ? own : sums;
+    if constexpr (F::kZero > 0) UNROLL for (int c = 0; c < C; c++) {
+      Floats zero = band.zeros ? by_lane(band.zeros, c) : float(F::kZero) + Floats{};
+      UNROLL for (int r = 0; r < R; r++) own[r][c] = zero * activations(r, F::kParts);
     }
     UNROLL for (int p = 0; p < F::kParts; p++) {
       Floats weights[C];
-      UNROLL for (int c = 0; c < C; c++) {
+      UNROLL for (int c = 0; c < C; c++)
         weights[c] = F::part(load<Step>(band.values + rows[c] * stride + step * sizeof(Step), bytes), p);
-        if constexpr (std::is_same_v<F, Int4>) weights[c] = weights[c] * scales[c] + offsets[c];
-        else if constexpr (F::kScaled) weights[c] *= scales[c];
-      }
-      UNROLL for (int r = 0; r < R; r++) {
-        Floats activations = load(x[r] + (step * F::kParts + p) * kLanes);
-        UNROLL for (int c = 0; c < C; c++) sums[r][c] += weights[c] * activations;
-      }
+      UNROLL for (int r = 0; r < R; r++) UNROLL for (int c = 0; c < C; c++) into[r][c] += weights[c] * activations(r, p);
     }
+    if constexpr (F::kScaled)
+      UNROLL for (int c = 0; c < C; c++) UNROLL for (int r = 0; r < R; r++) sums[r][c] += own[r][c] * by_lane(band.scales, c);
   };
   for (int64_t step = 0; step < whole; step++) add(step, sizeof(Step));
   if (int64_t bytes = stride % sizeof(Step)) add(whole, bytes);
@@ -71,9 +71,9 @@ INLINE void in_tiles(int64_t count, const Tile& tile, int64_t first = 0) {
 // out[r][row] = x[r] . band[row], where each x[r] is as `arrange` leaves it.
 template <typename F>
 __attribute__((noinline)) void dot(const float* const* x, int64_t count, const Band band, float* const* out) {
-  in_tiles<4>(count, [&](auto size, int64_t first) {
-    // The sums must fit in 16 registers, beside a row of weights and one of activations.
-    constexpr int R = size, C = R > 2 && kLanes == 8 ? 3 : 4;
+  in_tiles<F::kScaled || kLanes == 16 ? 6 : 3>(count, [&](auto size, int64_t first) {
+    // The sums must fit in the registers, of which AVX2 has 16 and AVX-512 32. A scaled format has two sets of them.
+    constexpr int R = size, C = R == 1 ? 4 : F::kScaled ? (R == 2 ? 3 : kLanes / 8) : R == 2 || kLanes == 16 ? 4 : 3;
     for (int64_t top = 0, bytes = C * band.columns * F::kBits / 8; top < cdiv(band.rows, C); top++) {
       if (band.ahead && first == 0)
         for (int64_t line = 0; line < bytes; line += 64) __builtin_prefetch(band.ahead + top * bytes + line);

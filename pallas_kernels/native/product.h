@@ -50,26 +50,26 @@ class Bands {
 
     thread_local std::vector<float> room;
     room.resize(2 * (rows * per_row_ + kLanes));
-    float *scales = room.data(), *offsets = scales + room.size() / 2;
-    float divisor = weight_.divisor.element_count() ? weight_.divisor.typed_data<float>()[expert] : 1;
-    auto convert = [&](int64_t from, int64_t to, int64_t count) {
-      auto read = [&](ffi::AnyBuffer each, int64_t i) {
-        return widen(each.element_type(), each.untyped_data(), from + i, count - i);
-      };
-      for (int64_t i = 0; i < count; i += kLanes) {
-        Floats scale = divisor == 1 ? read(weight_.scales, i) : read(weight_.scales, i) / divisor;
-        store(scales + to + i, scale * float(F::kUnit));
-        if (std::is_same_v<F, Int4>)
-          store(offsets + to + i, weight_.zeros.element_count() ? -read(weight_.zeros, i) * scale : -8 * scale);
-      }
-    };
-    if (height_ == 1) convert(first * per_row_, 0, rows * per_row_);
-    else for (int64_t row = 0; row < rows; row++) convert((first + row) / height_ * per_row_, row * per_row_, per_row_);
-    band.scales = scales, band.offsets = offsets, band.scales_per_row = per_row_, band.places = places_.data();
+    band.scales = room.data(), band.scales_per_row = per_row_, band.places = places_.data();
+    widen_rows(weight_.scales, first, rows, room.data());
+    if (weight_.divisor.element_count())
+      for (int64_t i = 0; i < rows * per_row_; i += kLanes)
+        store(&room[i], load(&room[i]) / weight_.divisor.typed_data<float>()[expert]);
+    if (std::is_same_v<F, Int4> && weight_.zeros.element_count())
+      band.zeros = &room[room.size() / 2], widen_rows(weight_.zeros, first, rows, &room[room.size() / 2]);
     return band;
   }
 
  private:
+  void widen_rows(ffi::AnyBuffer blocks, int64_t first, int64_t rows, float* to) const {
+    const int64_t together = height_ == 1 ? rows : 1, count = together * per_row_;
+    const Type type = blocks.element_type();
+    const void* numbers = blocks.untyped_data();
+    for (int64_t row = 0; row < rows; row += together, to += count)
+      for (int64_t i = 0, from = (first + row) / height_ * per_row_; i < count; i += kLanes)
+        store(to + i, widen(type, numbers, from + i, count - i));
+  }
+
   Weight weight_;
   int64_t rows_, columns_, height_ = 1, per_row_ = 0;
   std::vector<ScalePlaces> places_;
