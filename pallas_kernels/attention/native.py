@@ -1,4 +1,4 @@
-"""Decoding and verifying on a CPU's own kernel, which reads the pages where they lie."""
+"""Paged attention on a CPU's own kernel, which reads the pages where they lie."""
 
 import jax
 import jax.numpy as jnp
@@ -7,12 +7,19 @@ from jax.typing import DTypeLike
 from jaxtyping import Array, Float, Float32, Int32
 
 from pallas_kernels.attention import xla
-from pallas_kernels.attention.packing import Bounds, PerRow
-from pallas_kernels.attention.pages import PAGE_SIZE, WIDE_FORMATS, Blocks, KVPages, Queries
-from pallas_kernels.attention.xla import encoder_attention, paged_prefill
+from pallas_kernels.attention.packing import Bounds, Packing, PerRow, locate_tokens
+from pallas_kernels.attention.pages import PAGE_SIZE, WIDE_FORMATS, Blocks, KVPages, Queries, product_dtype
+from pallas_kernels.attention.xla import encoder_attention
 from pallas_kernels.native.library import call
 
 __all__ = ["encoder_attention", "paged_decode", "paged_prefill", "paged_verify"]
+
+
+def paged_prefill(q: Queries, cache: KVPages, packing: Packing) -> Float32[Array, "tokens heads dim"]:
+    """XLA's dots can use a CPU's bfloat16 product, which the kernel cannot."""
+    if not reads(cache) or product_dtype(q, cache.keys) == jnp.bfloat16:
+        return xla.paged_prefill(q, cache, packing)
+    return attend_causally(q, cache, packing)
 
 
 def paged_decode(q: Queries, cache: KVPages, page_table: Array, ends: PerRow, dtype: DTypeLike) -> Queries:
@@ -25,7 +32,7 @@ def paged_verify(
     if not reads(cache):
         return xla.paged_verify(q, cache, page_table, Bounds(*(x.reshape(q.shape[:2]) for x in bounds)), dtype)
     rows = jnp.arange(len(q), dtype=jnp.int32).repeat(q.shape[1])
-    return attend(q.reshape(-1, *q.shape[2:]), cache, page_table, rows, bounds).reshape(q.shape).astype(dtype)
+    return _attend(q.reshape(-1, *q.shape[2:]), cache, page_table, rows, bounds).reshape(q.shape).astype(dtype)
 
 
 def reads(cache: KVPages) -> bool:
@@ -35,7 +42,15 @@ def reads(cache: KVPages) -> bool:
     return cache.dtype in WIDE_FORMATS
 
 
-def attend(
+def attend_causally(
+    q: Queries, cache: KVPages, packing: Packing, blocks: Blocks | None = None, block_size: int = PAGE_SIZE
+) -> Float32[Array, "tokens heads dim"]:
+    rows, positions = (x.astype(jnp.int32) for x in locate_tokens(len(q), *packing.spans))
+    bounds = Bounds(jnp.zeros_like(positions), positions + 1)
+    return _attend(q, cache, packing.page_table, rows, bounds, blocks, block_size)
+
+
+def _attend(
     q: Queries,
     cache: KVPages,
     page_table: Int32[Array, "rows pages"],

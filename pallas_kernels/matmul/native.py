@@ -10,13 +10,16 @@ import numpy as np
 from jax.typing import DTypeLike
 from jaxtyping import Array, Float, Float32, Int32
 
+from pallas_kernels.common.compat import cpu_product_dtype
 from pallas_kernels.matmul import xla
 from pallas_kernels.matmul.dense import MLPWeights, SwiGLU
-from pallas_kernels.matmul.quantized import AdaptedWeight, QuantizedWeight, Weight
+from pallas_kernels.matmul.quantized import AdaptedWeight, QuantizedWeight, Weight, format_of
 from pallas_kernels.native.library import call
 
-MOST_ROWS = 64
-"""For each matrix, on average. Beyond this XLA's dot is worth the copy that it first makes of the weights."""
+MOST_OUTPUTS = 2**26
+"""The values of all choices' outputs, which are held together. XLA's loop holds a tile's."""
+FEW_ROWS = 32
+"""For an average matrix. With more, a CPU's bfloat16 product is left to XLA's dot, since the kernel does not use it."""
 
 _WIDE = ("float32", "bfloat16", "float16")
 _SCALES = (*_WIDE, "float8_e4m3fn", "float8_e8m0fnu")
@@ -46,7 +49,8 @@ def routed_mlp(
     fp8_activations: bool,
     dtype: DTypeLike,
 ) -> Float32[Array, "tokens hidden"]:
-    if fp8_activations or x.dtype.name not in _WIDE or not _takes(experts.size / total, jnp.dtype(dtype), *weights):
+    fits = x.dtype.name in _WIDE and experts.size * x.shape[1] <= MOST_OUTPUTS
+    if fp8_activations or not fits or not _takes(experts.size / total, jnp.dtype(dtype), *weights):
         return xla.routed_mlp(x, experts, routing_weights, weights, activation, total, fp8_activations, dtype)
     outputs = _expert_outputs(x, experts, weights, activation, dtype).reshape(*experts.shape, -1)
     here = (experts >= 0) & (experts < weights.gate.shape[0])
@@ -74,7 +78,9 @@ def _takes(rows: float, dtype: jnp.dtype, *weights: Weight) -> bool:
             and (zeros is None or (zeros.shape, zeros.dtype) == (scales.shape, jnp.uint8))
         )
 
-    return 0 < rows <= MOST_ROWS and dtype.name in _WIDE and all(map(readable, weights))
+    if rows > FEW_ROWS and format_of(weights[0]) == cpu_product_dtype(dtype).name == "bfloat16":
+        return False
+    return rows > 0 and dtype.name in _WIDE and all(map(readable, weights))
 
 
 def _only_expert(x: Array) -> Int32[np.ndarray, " rows"]:

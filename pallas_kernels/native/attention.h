@@ -1,73 +1,15 @@
-// Attention for tokens that share no keys, and the choice of the blocks that they attend to.
+// Softmax attention over pages, or over chosen blocks of them, with float32 scores and sums.
 #pragma once
 
-#include <cmath>
-#include <numeric>
-#include <vector>
-
-#include "dot.h"
+#include "pages.h"
 #include "threads.h"
 
-constexpr int64_t kPageSize = 128;
-constexpr int64_t kMostSplits = 16;  // Of one token's blocks for one KV head, among the threads.
-
-// Keys or values [pages, heads, page size, dim], and the page table row of each token.
-struct Pages {
-  ffi::AnyBuffer stored, scales, table, rows;
-
-  // The number of the vector at that position. A page outside the cache counts as the nearest one inside.
-  int64_t find(int64_t token, int64_t head, int64_t position) const {
-    int64_t entry = rows.typed_data<int32_t>()[token] * table.dimensions()[1] + position / kPageSize;
-    int64_t page = std::clamp<int64_t>(table.typed_data<int32_t>()[entry], 0, stored.dimensions()[0] - 1);
-    return (page * stored.dimensions()[1] + head) * kPageSize + position % kPageSize;
-  }
-
-  const char* at(int64_t vector) const {
-    int64_t bytes = stored.dimensions()[3] * ffi::ByteWidth(stored.element_type());
-    return static_cast<const char*>(stored.untyped_data()) + vector * bytes;
-  }
-};
-
-// A format of pages, whose scales are applied to whole sums.
-template <typename F>
-struct Unscaled : F {
-  static constexpr bool kScaled = false;
-};
-
-// Some heads' queries, and their products with the keys of one block.
-template <typename F>
-struct Scores {
-  int64_t dim, pitch;
-  std::vector<float> room;
-  std::vector<float*> queries, products;
-
-  Scores(ffi::AnyBuffer q, int64_t first, int64_t heads)
-      : dim(q.dimensions()[2]), pitch(cdiv(dim, F::kColumns) * F::kColumns), room(heads * (pitch + kPageSize)) {
-    for (int64_t head = 0; head < heads; head++) {
-      queries.push_back(&room[head * (pitch + kPageSize)]), products.push_back(queries[head] + pitch);
-      arrange<F>(q, (first + head) * dim, dim, Type::F32, queries[head]);
-    }
-  }
-
-  void meet(const char* keys, int64_t count, const char* ahead) {
-    dot<F>(queries.data(), queries.size(), {keys, count, dim, ahead}, products.data());
-  }
-};
-
-// A maximum that skips NaN.
-INLINE float largest(const float* numbers, int64_t count) {
-  Floats peaks = -INFINITY + Floats{};
-  int64_t i = 0;
-  for (; i + kLanes <= count; i += kLanes) peaks = load(numbers + i) > peaks ? load(numbers + i) : peaks;
-  float peak = -INFINITY;
-  for (int lane = 0; lane < kLanes; lane++) peak = std::max(peak, peaks[lane]);
-  for (; i < count; i++) peak = std::max(peak, numbers[i]);
-  return peak;
-}
+// A tile is one KV head of neighbouring tokens that share their keys. Its spans of positions are split among threads.
+constexpr int64_t kTileQueries = 192, kMostSplits = 16, kEnoughTasks = 128;
 
 // sums[r] = shrink[r] * sums[r] + weights[r] @ values, with each row of sums in the order of F's parts.
 template <typename F, int R>
-INLINE void add_values(float* const* weights, const Band& values, const float* shrink, float* sums, int64_t pitch) {
+__attribute__((noinline)) void add_values(float* const* weights, const Band& values, const float* shrink, float* sums, int64_t pitch) {
   using Step = typename F::Step;
   const int64_t stride = values.columns * F::kBits / 8;
   auto add = [&](int64_t step, int64_t bytes) __attribute__((always_inline)) {
@@ -87,6 +29,41 @@ INLINE void add_values(float* const* weights, const Band& values, const float* s
   if (int64_t bytes = stride % sizeof(Step)) add(values.columns / F::kColumns, bytes);
 }
 
+// A running softmax for each of some queries: the weighted values, the largest score, and the sum of the weights, in
+// which that score counts as 1. The peaks start finite, so that a query with nothing to see gives zeros and not NaN.
+struct Running {
+  std::vector<float> sums, peaks, totals;
+
+  // Turns one query's products into weights, and gives the factor by which its earlier sums shrink.
+  INLINE float weigh(int64_t query, float* weights, int64_t count, float scale) {
+    const float before = peaks[query], peak = peaks[query] = std::max(before, scale * largest(weights, count));
+    Floats total[4] = {};
+    for (int64_t key = 0; key < count; key += kLanes) {
+      Floats weight = exponential(scale * load(weights + key) - peak);
+      total[0] += weight, store(weights + key, weight);
+    }
+    const float shrink = peak == before ? 1 : std::exp(before - peak);
+    totals[query] = shrink * totals[query] + add_lanes(total)[0];
+    return shrink;
+  }
+};
+
+// One query's output, from its share of each split.
+template <typename F>
+void merge(const Running* first, const Running* end, int64_t query, int64_t dim, float* out) {
+  float peak = -INFINITY, total = 0;
+  for (auto split = first; split < end; split++) peak = std::max(peak, split->peaks[query]);
+  std::fill_n(out, dim, 0);
+  for (auto split = first; split < end; split++) {
+    const float share = std::exp(split->peaks[query] - peak);
+    const float* sums = &split->sums[query * cdiv(dim, F::kColumns) * F::kColumns];
+    total += share * split->totals[query];
+    for (uint64_t j = 0, within; j < uint64_t(dim); j++)
+      within = j % F::kColumns, out[j] += share * sums[j - within + within % F::kParts * kLanes + within / F::kParts];
+  }
+  for (int64_t j = 0; total != 0 && j < dim; j++) out[j] *= F::unit(0) / total;
+}
+
 // Each token sees the positions from its begin up to its end, and if `blocks` is not empty only its KV head's of those.
 template <typename F>
 void attend(ffi::ThreadPool& pool, ffi::AnyBuffer q, Pages keys, Pages values, const int32_t* begins,
@@ -94,118 +71,71 @@ void attend(ffi::ThreadPool& pool, ffi::AnyBuffer q, Pages keys, Pages values, c
   const int64_t tokens = q.dimensions()[0], dim = q.dimensions()[2], kv_heads = keys.stored.dimensions()[1];
   const int64_t group = q.dimensions()[1] / kv_heads, pitch = cdiv(dim, F::kColumns) * F::kColumns;
   const int64_t chosen = blocks.element_count() / (tokens * kv_heads);
+  const int32_t* rows = keys.rows.typed_data<int32_t>();
 
-  // An owner is one token's KV head, and a split some of the spans of positions that it sees.
-  struct Span { int64_t vector, count; };
-  struct Split { int64_t owner, first, end; };
+  struct Span { int64_t position, count; };
+  struct Tile { int64_t token, head, queries, first_split, end_split; };
+  struct Split { int64_t tile, first_span, end_span; };
   std::vector<Span> spans;
+  std::vector<Tile> tiles;
   std::vector<Split> splits;
-  std::vector<int64_t> first_split = {0};
-  for (int64_t owner = 0; owner < tokens * kv_heads; owner++) {
-    const int64_t token = owner / kv_heads, begin = begins[token], end = ends[token], first = spans.size();
-    for (int64_t i = chosen ? 0 : begin / block_size; i < (chosen ? chosen : cdiv(end, block_size)); i++) {
-      int64_t block = chosen ? blocks.typed_data<int32_t>()[owner * chosen + i] : i;
-      int64_t from = std::max(begin, block * block_size), to = std::min(end, (block + 1) * block_size);
-      if (from < to) spans.push_back({keys.find(token, owner % kv_heads, from), to - from});
+  int64_t multiplications = 0;
+  for (int64_t token = 0, size; token < tokens; token += size) {
+    auto sees = [&](int64_t i) { return begins[token + i] < ends[token + i]; };
+    int64_t begin = begins[token], end = ends[token];
+    for (size = 1; !chosen && sees(0) && token + size < tokens && (size + 1) * group <= kTileQueries; size++) {
+      if (rows[token + size] != rows[token] || !sees(size)) break;
+      begin = std::min<int64_t>(begin, begins[token + size]), end = std::max<int64_t>(end, ends[token + size]);
     }
-    const int64_t last = spans.size(), size = std::max<int64_t>(2, cdiv(last - first, kMostSplits));
-    for (int64_t i = first; i < last; i += size) splits.push_back({owner, i, std::min(i + size, last)});
-    first_split.push_back(splits.size());
+    for (int64_t head = 0; head < kv_heads; head++) {
+      const int64_t first = spans.size(), first_split = splits.size();
+      for (int64_t i = chosen ? 0 : begin / block_size; i < (chosen ? chosen : cdiv(end, block_size)); i++) {
+        int64_t block = chosen ? blocks.typed_data<int32_t>()[(token * kv_heads + head) * chosen + i] : i;
+        int64_t from = std::max(begin, block * block_size), to = std::min(end, (block + 1) * block_size);
+        if (from < to) spans.push_back({from, to - from}), multiplications += (to - from) * size * group * dim;
+      }
+      // A decoding token's splits, and so its rounding, do not depend on the rest of its batch.
+      const int64_t most = size == 1 ? kMostSplits : std::min(kMostSplits, cdiv(kEnoughTasks * size, tokens * kv_heads));
+      const int64_t last = spans.size(), length = std::max<int64_t>(2, cdiv(last - first, most));
+      for (int64_t i = first; i < last; i += length) splits.push_back({int64_t(tiles.size()), i, std::min(i + length, last)});
+      tiles.push_back({token, head, size * group, first_split, int64_t(splits.size())});
+    }
   }
+  auto place = [&](const Tile& tile, int64_t i) { return ((tile.token + i / group) * kv_heads + tile.head) * group + i % group; };
 
-  // For each split and head: the weighted values, the largest score, and the weights' sum, in which that score is 1.
-  std::vector<float> sums(splits.size() * group * pitch), totals(splits.size() * group), peaks(totals.size(), -1e30f);
-  parallel_for(pool, splits.size(), spans.size() * block_size * group * dim, [&](int64_t index) {
-    const auto [owner, first, end] = splits[index];
-    Scores<F> scores(q, owner * group, group);
-    std::vector<float> shrink(group);
-    for (int64_t i = first; i < end; i++) {
-      const auto [vector, count] = spans[i];
-      auto scale = [&, vector = vector, count = count](ffi::AnyBuffer scales, int64_t key) {
-        if (F::kBits > 8) return 1 + Floats{};
-        return load(scales.typed_data<float>() + vector + key, 4 * (count - key));
+  std::vector<Running> results(splits.size());
+  parallel_for(pool, splits.size(), multiplications, [&](int64_t index) {
+    const Split split = splits[index];
+    const Tile tile = tiles[split.tile];
+    Scores<F> scores(q, tile.queries, [&](int64_t i) { return place(tile, i); });
+    std::vector<float> shrink(tile.queries);
+    Running& running = results[index] = {std::vector<float>(tile.queries * pitch), std::vector<float>(tile.queries, -1e30f), shrink};
+    auto find = [&](int64_t span) { return keys.find(tile.token, tile.head, spans[std::min(span, split.end_span - 1)].position); };
+    for (int64_t span = split.first_span; span < split.end_span; span++) {
+      const int64_t position = spans[span].position, count = spans[span].count, vector = find(span);
+      auto scale = [&](float* weights, ffi::AnyBuffer scales) {
+        for (int64_t key = 0; F::kBits == 8 && key < count; key++) weights[key] *= scales.typed_data<float>()[vector + key];
       };
       scores.meet(keys.at(vector), count, values.at(vector));
-      for (int64_t head = 0; head < group; head++) {
-        float *weights = scores.products[head], &peak = peaks[index * group + head], before = peak;
-        for (int64_t key = 0; key < count; key += kLanes)
-          store(weights + key, load(weights + key) * scale(keys.scales, key) * float(1 / std::sqrt(dim)));
-        std::fill(weights + count, weights + cdiv(count, kLanes) * kLanes, -INFINITY);
-        peak = std::max(peak, largest(weights, count)), shrink[head] = std::exp(before - peak);
-        Floats total[4] = {};
-        for (int64_t key = 0; key < count; key += kLanes) {
-          Floats weight = exponential(load(weights + key) - peak);
-          total[0] += weight, store(weights + key, weight * scale(values.scales, key));
-        }
-        totals[index * group + head] = shrink[head] * totals[index * group + head] + add_lanes(total)[0];
+      for (int64_t i = 0; i < tile.queries; i++) {
+        float* weights = scores.products[i];
+        auto within = [&](const int32_t* edges) { return std::clamp<int64_t>(edges[tile.token + i / group] - position, 0, count); };
+        scale(weights, keys.scales);
+        std::fill(weights, weights + within(begins), -INFINITY);
+        std::fill(weights + within(ends), weights + cdiv(count, kLanes) * kLanes, -INFINITY);
+        shrink[i] = running.weigh(i, weights, cdiv(count, kLanes) * kLanes, 1 / std::sqrt(float(dim)));
+        scale(weights, values.scales);
       }
-      const Band band = {values.at(vector), count, dim, keys.at(spans[std::min<int64_t>(i + 1, spans.size() - 1)].vector)};
-      in_tiles<std::min(6, 12 / F::kParts)>(group, [&](auto size, int64_t head) {
-        add_values<F, size>(&scores.products[head], band, &shrink[head], &sums[(index * group + head) * pitch], pitch);
+      const Band band = {values.at(vector), count, dim, keys.at(find(span + 1))};
+      in_tiles<std::min(6, 12 / F::kParts)>(tile.queries, [&](auto size, int64_t i) {
+        add_values<F, size>(&scores.products[i], band, &shrink[i], &running.sums[i * pitch], pitch);
       });
     }
   });
 
-  parallel_for(pool, tokens * kv_heads * group, sums.size(), [&](int64_t head) {
-    const int64_t first = first_split[head / group] * group + head % group, end = first_split[head / group + 1] * group;
-    float peak = -INFINITY, total = 0;
-    std::vector<float> merged(pitch);
-    for (int64_t i = first; i < end; i += group) peak = std::max(peak, peaks[i]);
-    for (int64_t i = first; i < end; i += group) {
-      float share = std::exp(peaks[i] - peak);
-      total += share * totals[i];
-      for (int64_t j = 0; j < pitch; j++) merged[j] += share * sums[i * pitch + j];
-    }
-    for (int64_t j = 0; j < dim; j++) {
-      int64_t within = j % F::kColumns, place = j - within + within % F::kParts * kLanes + within / F::kParts;
-      out[head * dim + j] = total == 0 ? 0 : F::unit(0) * merged[place] / total;
-    }
-  });
-}
-
-struct Rule {
-  int64_t block_size, top_blocks, init_blocks, local_blocks;
-};
-
-// As `select_blocks`, for tokens at these positions, or at -1 for none.
-template <typename F>
-void select(ffi::ThreadPool& pool, ffi::AnyBuffer q, Pages keys, const int32_t* positions, Rule rule, int32_t* out) {
-  const int64_t tokens = q.dimensions()[0], heads = q.dimensions()[1], size = rule.block_size, top = rule.top_blocks;
-  constexpr int64_t kTaskBlocks = 4;
-  auto seen = [&](int64_t token) { return positions[token] < 0 ? 0 : positions[token] / size + 1; };
-
-  // Only the blocks between the first and the local ones compete, and only once not all of them fit.
-  std::vector<std::vector<float>> best(tokens);
-  std::vector<std::pair<int64_t, int64_t>> tasks;
-  for (int64_t token = 0; token < tokens; token++) {
-    if (seen(token) <= top) continue;
-    best[token].resize(heads * seen(token));
-    for (int64_t block = rule.init_blocks; block < seen(token) - rule.local_blocks; block += kTaskBlocks)
-      tasks.emplace_back(token, block);
-  }
-  parallel_for(pool, tasks.size(), tasks.size() * kTaskBlocks * size * heads * q.dimensions()[2], [&](int64_t index) {
-    const auto [token, first] = tasks[index];
-    Scores<F> scores(q, token * heads, heads);
-    for (int64_t block = first; block < std::min(first + kTaskBlocks, seen(token) - rule.local_blocks); block++) {
-      scores.meet(keys.at(keys.find(token, 0, block * size)), size, keys.at(keys.find(token, 0, (block + 1) * size)));
-      for (int64_t head = 0; head < heads; head++)
-        best[token][head * seen(token) + block] = largest(scores.products[head], size);
-    }
-  });
-
-  parallel_for(pool, tokens * heads, tasks.size() * kTaskBlocks * heads * 256, [&](int64_t owner) {
-    const int64_t count = seen(owner / heads);
-    std::vector<int32_t> order(count);
-    std::iota(order.begin(), order.end(), 0);
-    if (count > top) {
-      const float* score = &best[owner / heads][owner % heads * count];
-      auto first = order.begin() + rule.init_blocks, last = order.begin() + top - rule.local_blocks;
-      std::partial_sort(first, last, order.end() - rule.local_blocks,
-                        [&](int32_t a, int32_t b) { return score[a] > score[b] || (score[a] == score[b] && a < b); });
-      std::sort(first, last);
-      order.erase(last, order.end() - rule.local_blocks);
-    }
-    order.resize(top, -1);
-    std::copy(order.begin(), order.end(), out + owner * top);
+  parallel_for(pool, tiles.size(), 4 * (q.element_count() + splits.size() * group * dim), [&](int64_t index) {
+    const Tile tile = tiles[index];
+    for (int64_t i = 0; i < tile.queries; i++)
+      merge<F>(results.data() + tile.first_split, results.data() + tile.end_split, i, dim, out + place(tile, i) * dim);
   });
 }

@@ -2,6 +2,7 @@
 #include "attention.h"
 #include "lightning.h"
 #include "product.h"
+#include "selection.h"
 
 using Buffer = ffi::AnyBuffer;
 using Integers = ffi::Buffer<Type::S32>;

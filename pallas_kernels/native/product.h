@@ -4,7 +4,7 @@
 #include <numeric>
 #include <vector>
 
-#include "dot.h"
+#include "gemm.h"
 #include "threads.h"
 
 // A `QuantizedWeight` with a leading axis of experts. What it lacks is empty.
@@ -23,7 +23,7 @@ struct SwiGLU {
 };
 
 // A task is some rows of x by a band, which is long enough to stream well and short enough to stay in a core's cache.
-constexpr int64_t kTaskRows = 64, kBandBytes = 160 << 10, kMostBandRows = 384;
+constexpr int64_t kTaskRows = 512, kBandBytes = 160 << 10, kMostBandRows = 384, kGemmBandRows = 96;
 
 // Cuts bands from a weight, with their scales as float32.
 template <typename F>
@@ -96,30 +96,36 @@ void multiply(ffi::ThreadPool& pool, ffi::AnyBuffer x, ffi::AnyBuffer choices, W
     if (i == 0 || chosen[order[i]] != chosen[order[i - 1]] || i - starts.back() == kTaskRows) starts.push_back(i);
   starts.push_back(order.size());
 
-  parallel_for(pool, rows, 4 * rows * columns,
-               [&](int64_t row) { arrange<F>(x, row * columns, columns, rounding, inputs + row * pitch); });
+  const int64_t groups = starts.size() - 1;
+  const bool many = int64_t(order.size()) >= groups * kGemmRows && columns % F::kParts == 0;
+  parallel_for(pool, rows, 4 * rows * columns, [&](int64_t row) {
+    (many ? arrange<Float32> : arrange<F>)(x, row * columns, columns, rounding, inputs + row * pitch);
+  });
 
   std::optional<Bands<F>> first(weight), second;
   if (up.values.element_count()) second.emplace(up);
   // A lone matrix is shared evenly among the threads, and 12 rows are whole tiles of either height.
-  const int64_t ways = starts.size() == 2 ? std::max<int64_t>(pool.num_threads(), 1) : 1;
+  const int64_t ways = groups == 1 ? std::max<int64_t>(pool.num_threads(), 1) : 1;
   const int64_t fewest = std::max(cdiv(width * columns * F::kBits / 8, kBandBytes), cdiv(width, kMostBandRows));
-  const int64_t height = 12 * cdiv(width, 12 * ways * cdiv(fewest, ways)), bands = cdiv(width, height);
-  parallel_for(pool, (starts.size() - 1) * bands, order.size() * width * columns, [&](int64_t task) {
+  const int64_t height = many ? kGemmBandRows : 12 * cdiv(width, 12 * ways * cdiv(fewest, ways));
+  const int64_t bands = cdiv(width, height);
+  parallel_for(pool, groups * bands, order.size() * width * columns, [&](int64_t task) {
     const int64_t* members = &order[starts[task / bands]];
     const int64_t size = starts[task / bands + 1] - starts[task / bands];
     const int64_t expert = chosen[*members], top = task % bands * height, tall = std::min(height, width - top);
+    thread_local std::vector<float> ups;
+    ups.resize(std::max<size_t>(ups.size(), size * tall));
     const float* sources[kTaskRows];
-    float *targets[kTaskRows], *beside[kTaskRows], ups[kTaskRows][kMostBandRows];
+    float *targets[kTaskRows], *beside[kTaskRows];
     for (int64_t i = 0; i < size; i++) {
       sources[i] = inputs + members[i] / (count / rows) * pitch;
-      targets[i] = outputs + members[i] * width + top, beside[i] = ups[i];
+      targets[i] = outputs + members[i] * width + top, beside[i] = &ups[i * tall];
     }
-    dot<F>(sources, size, first->cut(expert, top, tall), targets);
+    (many ? gemm<F> : dot<F>)(sources, size, first->cut(expert, top, tall), targets);
     if (!second) return;
-    dot<F>(sources, size, second->cut(expert, top, tall), beside);
+    (many ? gemm<F> : dot<F>)(sources, size, second->cut(expert, top, tall), beside);
     for (int64_t i = 0; i < size; i++)
       for (int64_t j = 0, left = tall; left > 0; j += kLanes, left -= kLanes)
-        store(targets[i] + j, activation(load(targets[i] + j, 4 * left), load(ups[i] + j, 4 * left)), left);
+        store(targets[i] + j, activation(load(targets[i] + j, 4 * left), load(beside[i] + j, 4 * left)), left);
   });
 }

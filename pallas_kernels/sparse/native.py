@@ -4,10 +4,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.typing import DTypeLike
-from jaxtyping import Array, Int32
+from jaxtyping import Array
 
-from pallas_kernels.attention.native import attend, reads
-from pallas_kernels.attention.packing import Bounds, Packing, locate_tokens
+from pallas_kernels.attention.native import attend_causally, reads
+from pallas_kernels.attention.packing import Packing, locate_tokens
 from pallas_kernels.attention.pages import PAGE_SIZE, Blocks, KVPages, Queries
 from pallas_kernels.native.library import call
 from pallas_kernels.sparse import xla
@@ -20,7 +20,8 @@ def select_blocks(index_q: Queries, index_keys: Array, packing: Packing, rule: x
         return xla.select_blocks(index_q, index_keys, packing, rule)
     out = jax.ShapeDtypeStruct((*index_q.shape[:2], rule.top_blocks), jnp.int32)
     settings = {name: np.int64(value) for name, value in rule._asdict().items()}
-    return call("selection", out, index_q, index_keys, packing.page_table, *_locate(index_q, packing), **settings)
+    places = (x.astype(jnp.int32) for x in locate_tokens(len(index_q), *packing.spans))
+    return call("selection", out, index_q, index_keys, packing.page_table, *places, **settings)
 
 
 def sparse_attention(
@@ -28,15 +29,8 @@ def sparse_attention(
 ) -> Queries:
     if not _are_few(q, packing) or not reads(cache) or not cache.keys.size:
         return xla.sparse_attention(q, cache, blocks, packing, block_size, dtype)
-    rows, positions = _locate(q, packing)
-    bounds = Bounds(jnp.zeros_like(positions), positions + 1)
-    return attend(q, cache, packing.page_table, rows, bounds, blocks, block_size).astype(dtype)
+    return attend_causally(q, cache, packing, blocks, block_size).astype(dtype)
 
 
 def _are_few(q: Queries, packing: Packing) -> bool:
     return len(q) <= MOST_TOKENS_A_ROW * len(packing.starts)
-
-
-def _locate(q: Queries, packing: Packing) -> tuple[Int32[Array, " tokens"], Int32[Array, " tokens"]]:
-    rows, positions = locate_tokens(len(q), *packing.spans)
-    return rows.astype(jnp.int32), positions.astype(jnp.int32)
