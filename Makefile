@@ -2,6 +2,8 @@
 VENV ?= .venv
 BIN := $(VENV)/bin
 INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
+# The install compiles the CPU kernels.
+INSTALLED_FROM := pyproject.toml constraints.txt $(wildcard pallas_kernels/native/*.h pallas_kernels/native/*.cc)
 
 .PHONY: demo test lint bench gpu-check
 
@@ -34,12 +36,12 @@ gpu-check:
 $(BIN)/pip:
 	python="$(PYTHON)"; [ -n "$$python" ] || python=$$(sh scripts/find-python 3.13 3.12 3.11) && "$$python" -m venv $(VENV)
 
-$(VENV)/.demo: pyproject.toml constraints.txt | $(BIN)/pip
+$(VENV)/.demo: $(INSTALLED_FROM) | $(BIN)/pip
 	@echo "Installing into $(VENV), which takes a minute or two"
 	$(INSTALL) --editable .
 	@touch $@
 
-$(VENV)/.test $(VENV)/.lint $(VENV)/.cuda: $(VENV)/.%: pyproject.toml constraints.txt | $(BIN)/pip
+$(VENV)/.test $(VENV)/.lint $(VENV)/.cuda: $(VENV)/.%: $(INSTALLED_FROM) | $(BIN)/pip
 	@echo "Installing into $(VENV), which takes a minute or two"
 	$(INSTALL) --editable ".[$*]"
 	@touch $@

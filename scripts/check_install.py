@@ -25,7 +25,10 @@ def expect(found: str, wanted: str) -> None:
 
 def demo() -> str:
     command = [COMMAND, "demo", "--offline", "--output", "demo"]
-    return subprocess.run(command, stdin=subprocess.DEVNULL, stdout=subprocess.PIPE, text=True, check=True).stdout
+    run = subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True, text=True, check=False)
+    if run.returncode or "The CPU kernels use AVX" not in run.stderr:
+        sys.exit(f"{run.stderr}error: The demo did not run on the CPU kernels.")
+    return run.stdout
 
 
 def served(question: str) -> str:

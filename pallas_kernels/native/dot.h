@@ -15,7 +15,7 @@ struct Band {
   const char* values;
   int64_t rows, columns;
   const char* ahead = nullptr;  // As many bytes again, which will be needed next and are prefetched meanwhile.
-  // A vector's worth may be read past the last of each. 
+  // A vector's worth may be read past the last of each.
   const float *scales = nullptr, *zeros = nullptr;
   int64_t scales_per_row = 0;
   const ScalePlaces* places = nullptr;
@@ -39,18 +39,21 @@ INLINE void dot_tile(const float* const* x, const Band& band, int64_t top, float
     auto activations = [&](int r, int p) { return load(x[r] + step * F::kArranged + p * kLanes); };
     Floats own[R][4] = {};  // This step's sums, which are scaled once.
     auto& into = F::kScaled ? own : sums;
-    if constexpr (F::kZero > 0) UNROLL for (int c = 0; c < C; c++) {
-      Floats zero = band.zeros ? by_lane(band.zeros, c) : float(F::kZero) + Floats{};
-      UNROLL for (int r = 0; r < R; r++) own[r][c] = zero * activations(r, F::kParts);
-    }
     UNROLL for (int p = 0; p < F::kParts; p++) {
       Floats weights[C];
       UNROLL for (int c = 0; c < C; c++)
         weights[c] = F::part(load<Step>(band.values + rows[c] * stride + step * sizeof(Step), bytes), p);
-      UNROLL for (int r = 0; r < R; r++) UNROLL for (int c = 0; c < C; c++) into[r][c] += weights[c] * activations(r, p);
+      UNROLL for (int r = 0; r < R; r++)
+        UNROLL for (int c = 0; c < C; c++) into[r][c] += weights[c] * activations(r, p);
     }
-    if constexpr (F::kScaled)
-      UNROLL for (int c = 0; c < C; c++) UNROLL for (int r = 0; r < R; r++) sums[r][c] += own[r][c] * by_lane(band.scales, c);
+    if constexpr (F::kScaled) UNROLL for (int c = 0; c < C; c++) {
+      const Floats scale = by_lane(band.scales, c);
+      const Floats zero = F::kZero && band.zeros ? by_lane(band.zeros, c) : float(F::kZero) + Floats{};
+      UNROLL for (int r = 0; r < R; r++) {
+        if (F::kZero) own[r][c] += zero * activations(r, F::kParts);
+        sums[r][c] += own[r][c] * scale;
+      }
+    }
   };
   for (int64_t step = 0; step < whole; step++) add(step, sizeof(Step));
   if (int64_t bytes = stride % sizeof(Step)) add(whole, bytes);
@@ -70,7 +73,7 @@ INLINE void in_tiles(int64_t count, const Tile& tile, int64_t first = 0) {
 
 // out[r][row] = x[r] . band[row], where each x[r] is as `arrange` leaves it.
 template <typename F>
-__attribute__((noinline)) void dot(const float* const* x, int64_t count, const Band band, float* const* out) {
+APART void dot(const float* const* x, int64_t count, const Band band, float* const* out) {
   in_tiles<F::kScaled || kLanes == 16 ? 6 : 3>(count, [&](auto size, int64_t first) {
     // The sums must fit in the registers, of which AVX2 has 16 and AVX-512 32. A scaled format has two sets of them.
     constexpr int R = size, C = R == 1 ? 4 : F::kScaled ? (R == 2 ? 3 : kLanes / 8) : R == 2 || kLanes == 16 ? 4 : 3;

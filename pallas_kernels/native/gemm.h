@@ -19,7 +19,8 @@ void fill_panel(const Band& band, int64_t top, int64_t first, int64_t depth, Flo
   alignas(64) char moved[kDepth / F::kParts][kPanelRows * kBytes];
   for (int64_t i = 0; i < kPanelRows; i++) {
     const char* from = band.values + (row(i) * band.columns + first) * F::kBits / 8;
-    UNROLL for (int64_t word = 0; word < words; word++) std::memcpy(&moved[word][i * kBytes], from + word * kBytes, kBytes);
+    UNROLL for (int64_t word = 0; word < words; word++)
+      std::memcpy(&moved[word][i * kBytes], from + word * kBytes, kBytes);
   }
   for (int half = 0; half < 2; half++) {
     Floats scale = 1 + Floats{}, zero = float(F::kZero) + Floats{};
@@ -41,13 +42,14 @@ void fill_panel(const Band& band, int64_t top, int64_t first, int64_t depth, Flo
 
 // Sets `count` of each row's results from `top` on or, past the first columns, adds to them.
 template <int R>
-__attribute__((noinline)) void panel_tile(const float* const* x, int64_t first, int64_t depth, const Floats* panel,
-                                          float* const* out, int64_t top, int64_t count) {
+APART void panel_tile(const float* const* x, int64_t first, int64_t depth, const Floats* panel,
+                      float* const* out, int64_t top, int64_t count) {
   Floats sums[R][2] = {};
   const float* rows[R];
   UNROLL for (int r = 0; r < R; r++) rows[r] = x[r] + first, __builtin_prefetch(out[r] + top);
   _Pragma("GCC unroll 4") for (int64_t k = 0; k < depth; k++)
-    UNROLL for (int r = 0; r < R; r++) UNROLL for (int half = 0; half < 2; half++) sums[r][half] += rows[r][k] * panel[2 * k + half];
+    UNROLL for (int r = 0; r < R; r++)
+      UNROLL for (int half = 0; half < 2; half++) sums[r][half] += rows[r][k] * panel[2 * k + half];
   UNROLL for (int r = 0; r < R; r++) UNROLL for (int half = 0; half < 2; half++)
     if (int64_t left = count - half * kLanes; left > 0) {
       float* to = out[r] + top + half * kLanes;

@@ -35,13 +35,13 @@ static ffi::Error with_page_format(Buffer pages, const Run& run) {
   return ffi::Error::Success();
 }
 
-// `like` is empty, and has the dtype that x is rounded to. `arranged` is room for x.
+// `like` is empty, and has the dtype that x is rounded to. `room` takes x as it is arranged.
 static ffi::Error product(ffi::ThreadPool pool, Buffer x, Buffer like, Buffer choices, ffi::RemainingArgs weights,
-                          float alpha, float limit, float offset, ffi::Result<Buffer> out, ffi::Result<Buffer> arranged) {
+                          float alpha, float limit, float offset, ffi::Result<Buffer> out, ffi::Result<Buffer> room) {
   auto part = [&](size_t index) { return *weights.get<Buffer>(index); };
   Weight first = {part(0), part(1), part(2), part(3)}, up = {part(4), part(5), part(6), part(7)};
   return with_weight_format(first.values, [&](auto format) {
-    multiply<decltype(format)>(pool, x, choices, first, up, {alpha, limit, offset}, like.element_type(), *out, *arranged);
+    multiply<decltype(format)>(pool, x, choices, first, up, {alpha, limit, offset}, like.element_type(), *out, *room);
   });
 }
 

@@ -37,7 +37,7 @@ def available() -> bool:
         register(library_path(target))
     except OSError as error:
         cause = f"do not load ({error})" if library_path(target).exists() else "were not compiled at installation"
-        remedy = f"With g++ 12 or later, `python {FOLDER / 'building.py'}` compiles them"
+        remedy = f"With g++ 10 or later, `python {FOLDER / 'building.py'}` compiles them"
         logger.warning("Every op uses XLA, which decodes more slowly, because the CPU kernels %s. %s.", cause, remedy)
         return False
     logger.info("The CPU kernels use %s", target.name)

@@ -42,8 +42,9 @@ struct Scores {
   // Query i is the `index(i)`-th of q's tokens and heads.
   template <typename Index>
   Scores(ffi::AnyBuffer q, int64_t count, const Index& index)
-      : dim(q.dimensions()[2]), pitch(cdiv(dim, F::kColumns) * F::kColumns), many(count >= kGemmRows && dim % F::kParts == 0),
-        room(count * (pitch + kPageSize) / kLanes), queries(count), products(count) {
+      : dim(q.dimensions()[2]), pitch(cdiv(dim, F::kColumns) * F::kColumns),
+        many(count >= kGemmRows && dim % F::kParts == 0), room(count * (pitch + kPageSize) / kLanes),
+        queries(count), products(count) {
     for (int64_t i = 0; i < count; i++) {
       queries[i] = reinterpret_cast<float*>(room.data()) + i * (pitch + kPageSize), products[i] = queries[i] + pitch;
       (many ? arrange<Float32> : arrange<F>)(q, index(i) * dim, dim, Type::F32, queries[i]);

@@ -24,7 +24,8 @@ void parallel_for(ffi::ThreadPool& pool, int64_t count, int64_t multiplications,
   auto work = [loop, threads, count, &task](int64_t own) {
     int64_t done = 0;
     for (int64_t turn = 0; turn < threads; turn++) {
-      int64_t stretch = (own + turn) % threads, first = count * stretch / threads, end = count * (stretch + 1) / threads;
+      int64_t stretch = (own + turn) % threads;
+      int64_t first = count * stretch / threads, end = count * (stretch + 1) / threads;
       for (int64_t index; (index = first + loop->stretches[stretch].taken++) < end; done++) task(index);
     }
     loop->done += done;

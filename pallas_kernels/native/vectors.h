@@ -13,6 +13,7 @@ namespace ffi = xla::ffi;
 using Type = ffi::DataType;
 
 #define INLINE inline __attribute__((always_inline))
+#define APART __attribute__((noinline))  // For a loop that needs all the registers.
 #define UNROLL _Pragma("GCC unroll 16")
 
 constexpr int64_t kLanes = LANES;
@@ -44,23 +45,21 @@ INLINE void store(float* to, Floats vector, int64_t count = kLanes) {
 
 // The sum of each vector's lanes.
 INLINE Four add_lanes(const Floats (&vectors)[4]) {
+  typedef int32_t Places __attribute__((vector_size(16)));
   Four v[4];
   UNROLL for (int i = 0; i < 4; i++) {
-#if LANES == 16
-    auto eight = __builtin_shufflevector(vectors[i], vectors[i], 0, 1, 2, 3, 4, 5, 6, 7) +
-                 __builtin_shufflevector(vectors[i], vectors[i], 8, 9, 10, 11, 12, 13, 14, 15);
-#else
-    auto eight = vectors[i];
-#endif
-    v[i] = __builtin_shufflevector(eight, eight, 0, 1, 2, 3) + __builtin_shufflevector(eight, eight, 4, 5, 6, 7);
+    union { Floats whole; Four parts[kLanes / 4]; } split = {vectors[i]};
+    v[i] = split.parts[0];
+    UNROLL for (int part = 1; part < kLanes / 4; part++) v[i] += split.parts[part];
   }
   auto pairs = [](Four a, Four b) {
-    return __builtin_shufflevector(a, b, 0, 2, 4, 6) + __builtin_shufflevector(a, b, 1, 3, 5, 7);
+    return __builtin_shuffle(a, b, Places{0, 2, 4, 6}) + __builtin_shuffle(a, b, Places{1, 3, 5, 7});
   };
   return pairs(pairs(v[0], v[1]), pairs(v[2], v[3]));
 }
 
-// Within two units in the last place, and it keeps NaN. Below -87 it is zero, and above 88 it rises no more.
+// A series of seven terms about the nearest power of two. It keeps NaN.
+// Below -87 it is zero, and above 88 it rises no more.
 INLINE Floats exponential(Floats x) {
   Floats clipped = x < -87 ? -87 : x > 88 ? 88 : x;
   Floats shifted = clipped * 1.44269504f + 0x1.8p23f, power = shifted - 0x1.8p23f;
@@ -117,16 +116,17 @@ struct Float16 : Format<Halves, 1> {
   static INLINE Floats part(Step step, int) { return from_float16(step); }
 };
 
-// Formats of 8 bits and fewer are widened with few shuffles and conversions, of which a CPU can do one at a time.
-// This one becomes bfloat16. Its exponent and mantissa, with subnormals normalised by a table, fill one byte. Another has
-// the sign, and the top bits of the exponent: none for zero, and all for NaN.
+// Formats of 8 bits and fewer are widened within their lanes, since a CPU is slow to cross them.
+// This one becomes bfloat16. Its exponent and mantissa, with subnormals normalised by a table, fill one byte.
+// Another has the sign, and the top bits of the exponent: none for zero, and all for NaN.
 struct E4M3 : Format<Words, 4, true> {
   static constexpr float unit(int) { return 1 << 8; }
   static INLINE Floats part(Step step, int p) {
     AllBytes size = AllBytes(step) | 0x80;
     AllBytes low = size - look_up(Table{128, 17, 10, 7, 4, 3, 2, 1}, size - 16);
     AllBytes high = AllBytes(step >> 4 & 0x08080808) | (low < 3 ? low : 3) | (AllBytes(low == 255) & 4);
-    Words pairs = Words(p % 2 ? AllHalves(low) >> 8 | (AllHalves(high) & 0xff00) : (AllHalves(low) & 0xff) | AllHalves(high) << 8);
+    AllHalves lows = AllHalves(low), highs = AllHalves(high);
+    Words pairs = Words(p % 2 ? lows >> 8 | (highs & 0xff00) : (lows & 0xff) | highs << 8);
     return Floats(p / 2 ? pairs << 4 & 0xfff00000 : pairs << 20);
   }
 };

@@ -3,7 +3,7 @@ import contextlib
 import pytest
 
 from pallas_kernels.common import compat
-from tests.pallas_kernels.forms import gpu_forms
+from tests.pallas_kernels.forms import cpu_forms, gpu_forms
 
 
 @pytest.fixture(autouse=True)
@@ -12,7 +12,7 @@ def _any_cpu(monkeypatch):
     monkeypatch.setattr(compat, "multiplies_bfloat16", lambda: not compat.UPCASTS_BFLOAT16)
 
 
-@pytest.fixture(params=["for a CPU", "for a GPU"])
+@pytest.fixture(params=["native", "for a CPU", "for a GPU"])
 def forms(request):
-    with gpu_forms() if request.param == "for a GPU" else contextlib.nullcontext():
+    with {"native": contextlib.nullcontext, "for a CPU": cpu_forms, "for a GPU": gpu_forms}[request.param]():
         yield

@@ -1,4 +1,4 @@
-"""Each op has a kernel and an XLA version, which has one form for a CPU and one for a GPU. All run here."""
+"""Each op has Hopper and CPU kernels, and an XLA version with one form for a CPU and one for a GPU. All run here."""
 
 import contextlib
 
@@ -6,10 +6,18 @@ import jax
 import pytest
 
 from pallas_kernels import dispatch
+from pallas_kernels.native import library
 from tests.interpreter import needs_pallas, race_free
 
-both_versions = pytest.mark.parametrize(
-    "kernels", ["xla", pytest.param("pallas", marks=[pytest.mark.interpreted, needs_pallas])]
+needs_native = pytest.mark.skipif(not library.available(), reason="the CPU kernels are not compiled")
+NATIVE = pytest.param("auto", id="native", marks=needs_native)
+every_version = pytest.mark.parametrize(
+    "kernels",
+    [
+        "xla",
+        NATIVE,
+        pytest.param("pallas", marks=[pytest.mark.interpreted, needs_pallas]),
+    ],
 )
 
 
@@ -17,10 +25,19 @@ def running(kernels):
     return race_free() if kernels == "pallas" else contextlib.nullcontext()
 
 
-@contextlib.contextmanager
 def gpu_forms():
+    return _never(dispatch, "_takes_cpu_forms")
+
+
+def cpu_forms():
+    """As if the CPU kernels had not been compiled."""
+    return _never(library, "available")
+
+
+@contextlib.contextmanager
+def _never(module, question):
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(dispatch, "_takes_cpu_forms", lambda: False)
+        patch.setattr(module, question, lambda: False)
         jax.clear_caches()
         yield
     jax.clear_caches()

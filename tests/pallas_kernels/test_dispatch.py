@@ -26,7 +26,7 @@ def _forget_choices(caplog, monkeypatch):
 
 
 @needs_pallas
-@pytest.mark.parametrize("device", [None, gpu("NVIDIA A100-SXM4-80GB"), gpu("NVIDIA B200"), gpu("AMD Instinct MI300X")])
+@pytest.mark.parametrize("device", [gpu("NVIDIA A100-SXM4-80GB"), gpu("NVIDIA B200"), gpu("AMD Instinct MI300X")])
 def test_auto_takes_xla_on_other_devices_and_says_why_once(device, caplog):
     assert [select_kernels("auto", **RELEASED, device=device) for _ in range(2)] == ["xla", "xla"]
     assert caplog.text.count("XLA, because the kernels need a Hopper GPU") == 1

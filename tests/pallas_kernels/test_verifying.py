@@ -11,16 +11,16 @@ from pallas_kernels.attention import paged_verify
 from pallas_kernels.lightning import lightning_commit, lightning_verify
 from pallas_kernels.sparse import select_blocks, sparse_attention
 from tests.interpreter import needs_pallas, race_free
-from tests.pallas_kernels.forms import gpu_forms
+from tests.pallas_kernels.forms import NATIVE, gpu_forms
 from tests.pallas_kernels.paged import attention, random_contents, scattered_cache, stored_contents
 from tests.pallas_kernels.sparse.test_sparse import RULE, expected_for, queries
 
 INTERPRETED = [pytest.mark.interpreted, needs_pallas]
 
 
-@pytest.fixture(params=["xla", "xla for a GPU", pytest.param("pallas", marks=INTERPRETED)])
+@pytest.fixture(params=["xla", "xla for a GPU", NATIVE, pytest.param("pallas", marks=INTERPRETED)])
 def kernels(request):
-    with {"xla": contextlib.nullcontext, "xla for a GPU": gpu_forms, "pallas": race_free}[request.param]():
+    with {"xla for a GPU": gpu_forms, "pallas": race_free}.get(request.param, contextlib.nullcontext)():
         yield request.param.split()[0]
 
 

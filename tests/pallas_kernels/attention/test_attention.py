@@ -12,7 +12,7 @@ from pallas_kernels import dispatch
 from pallas_kernels.attention import cpu, empty_pages, paged_decode, paged_prefill, write_pages, xla
 from pallas_kernels.attention.tiles import TILES
 from tests.interpreter import needs_pallas, race_free
-from tests.pallas_kernels.forms import gpu_forms
+from tests.pallas_kernels.forms import NATIVE, gpu_forms
 from tests.pallas_kernels.paged import (
     DIM,
     HEADS,
@@ -28,9 +28,9 @@ BOUND = 0.005
 INTERPRETED = [pytest.mark.interpreted, needs_pallas]
 
 
-@pytest.fixture(params=["xla", "xla for a GPU", pytest.param("pallas", marks=INTERPRETED)])
+@pytest.fixture(params=["xla", "xla for a GPU", NATIVE, pytest.param("pallas", marks=INTERPRETED)])
 def kernels(request):
-    with {"xla": contextlib.nullcontext, "xla for a GPU": gpu_forms, "pallas": race_free}[request.param]():
+    with {"xla for a GPU": gpu_forms, "pallas": race_free}.get(request.param, contextlib.nullcontext)():
         yield request.param.split()[0]
 
 

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from pallas_kernels.attention import encoder_attention
-from tests.pallas_kernels.forms import both_versions, running
+from tests.pallas_kernels.forms import every_version, running
 
 
 def attend(kernels, shape, length, dtype):
@@ -20,7 +20,7 @@ def attend(kernels, shape, length, dtype):
     return np.linalg.norm(out[:, :length] - expected) / max(np.linalg.norm(expected), 1)
 
 
-@both_versions
+@every_version
 @pytest.mark.parametrize(
     ("shape", "length"), [((2, 256, 80), 100), ((1, 640, 80), 512), ((1, 256, 80), 0), ((2, 256, 24), 200)]
 )

@@ -12,7 +12,7 @@ from pallas_kernels import dispatch
 from pallas_kernels.matmul import MLPWeights, QuantizedWeight, SwiGLU, linear, mlp, routed_mlp, xla
 from pallas_kernels.matmul.quantized import AdaptedWeight
 from pallas_kernels.matmul.tiles import TILES
-from tests.pallas_kernels.forms import both_versions, gpu_forms, running
+from tests.pallas_kernels.forms import every_version, gpu_forms, running
 from tests.support import exhaustive
 
 BOUND, FP8_PRODUCT_BOUND, FP8_MLP_BOUND = 0.005, 0.03, 0.06
@@ -134,7 +134,7 @@ def run(op, kernels, *arguments, launches=None, **options):
     with running(kernels) as launched:
         out = np.asarray(op(*arguments, kernels=kernels, **options))
     assert out.dtype == np.float32
-    assert kernels == "xla" or launches in (None, len(launched))
+    assert kernels != "pallas" or launches in (None, len(launched))
     return out
 
 
@@ -151,7 +151,7 @@ ROUTINGS = {
 }
 
 
-@both_versions
+@every_version
 @pytest.mark.parametrize("routing", ROUTINGS)
 def test_any_routing_is_two_launches_and_nothing_unused_reaches_the_result(routing, kernels):
     arguments = poisoned(draw(37, 128), ROUTINGS[routing], stacks("bfloat16", 128, 192))
@@ -159,7 +159,7 @@ def test_any_routing_is_two_launches_and_nothing_unused_reaches_the_result(routi
     assert error(out, routed_loop(*arguments, SILU)) < BOUND
 
 
-@both_versions
+@every_version
 @pytest.mark.parametrize(("routing", "count"), [("some elsewhere", 3), ("all on one expert", 3), ("random", 70)])
 def test_a_decode_steps_choices_are_sorted_and_rounded_in_one_launch_more(routing, count, kernels):
     experts = ROUTINGS[routing][:12] * (count // 3 + 10 * (count > 64))
@@ -168,7 +168,7 @@ def test_a_decode_steps_choices_are_sorted_and_rounded_in_one_launch_more(routin
     assert error(out, routed_loop(x, *rest, SILU)) < BOUND
 
 
-@both_versions
+@every_version
 def test_a_narrow_projection_is_the_float32_one_rounded(kernels):
     x, weight = draw(8, 256), one(stacks(FP8, 256, 256).up)
     with running(kernels):
@@ -187,7 +187,7 @@ def test_amds_grouped_product_has_no_loop(monkeypatch):
     assert "while" not in str(jax.make_jaxpr(routed_mlp)(*arguments))
 
 
-@both_versions
+@every_version
 def test_no_choice_in_the_stack_gives_zeros(kernels):
     arguments = poisoned(draw(37, 128), np.full((37, 2), -1), stacks("bfloat16", 128, 192))
     assert not run(routed_mlp, kernels, *arguments, total_experts=12).any()
@@ -204,7 +204,7 @@ FORMATS = {
 }
 
 
-@both_versions
+@every_version
 @pytest.mark.parametrize("name", FORMATS)
 def test_every_format_with_the_clamped_activation(name, kernels):
     dtype, experts, hidden, width = FORMATS[name]
@@ -212,7 +212,7 @@ def test_every_format_with_the_clamped_activation(name, kernels):
     assert error(run(routed_mlp, kernels, *arguments, CLAMPED), routed_loop(*arguments, CLAMPED)) < BOUND
 
 
-@both_versions
+@every_version
 def test_fp8_activations_in_large_tiles_on_a_device_with_some_of_the_experts(kernels):
     experts = np.random.default_rng(0).choice([0, 2, 9], (301, 2), p=[0.25, 0.05, 0.7])
     x = draw(301, 256)
@@ -223,7 +223,7 @@ def test_fp8_activations_in_large_tiles_on_a_device_with_some_of_the_experts(ker
     assert BOUND < error(out, routed_loop(*arguments, SILU)) < FP8_MLP_BOUND
 
 
-@both_versions
+@every_version
 @pytest.mark.parametrize("fp8_activations", [False, True])
 def test_a_narrow_dense_mlp_that_is_split_along_its_columns(fp8_activations, kernels):
     x, weights = draw(3, 384), one(stacks(FP8, 384, 64))
@@ -231,7 +231,7 @@ def test_a_narrow_dense_mlp_that_is_split_along_its_columns(fp8_activations, ker
     assert error(out, mlp_loop(x, weights, CLAMPED, (128, 64) if fp8_activations else None)) < BOUND
 
 
-@both_versions
+@every_version
 @pytest.mark.parametrize(
     ("name", "tokens", "rows"),
     [
@@ -249,7 +249,7 @@ def test_a_quantized_projection(name, tokens, rows, kernels):
     assert error(run(linear, kernels, x, weight, launches=1), np.float64(x) @ exact(weight).T) < BOUND
 
 
-@both_versions
+@every_version
 def test_float16_sums_may_pass_its_range(kernels):
     x, weight = np.full((1, 128), 1e4, np.float16), one(stacks("NVFP4", 128, 64, 1).up)
     weight = weight._replace(divisor=weight.divisor / 100)
@@ -258,7 +258,7 @@ def test_float16_sums_may_pass_its_range(kernels):
     assert error(run(linear, kernels, x, weight), expected) < BOUND
 
 
-@both_versions
+@every_version
 def test_a_projection_of_fp8_activations_is_within_half_a_step_of_each(kernels):
     x, weight = draw(50, 256), one(stacks(FP8, 256, 256).up)
     out, x, weight = run(linear, kernels, x, weight, fp8_activations=True), np.float64(x), exact(weight)
@@ -266,7 +266,7 @@ def test_a_projection_of_fp8_activations_is_within_half_a_step_of_each(kernels):
     assert (np.abs(out - x @ weight.T) < np.abs(x) @ np.abs(weight).T / 16).all()
 
 
-@both_versions
+@every_version
 @pytest.mark.parametrize("kept", [0, xla.MOST_KEPT])
 def test_the_gradient_matches_the_loops_finite_differences(kernels, kept, monkeypatch):
     monkeypatch.setattr(xla, "MOST_KEPT", kept)
@@ -289,7 +289,7 @@ def test_the_gradient_matches_the_loops_finite_differences(kernels, kept, monkey
 
 
 @gpu_forms()
-@both_versions
+@every_version
 @pytest.mark.parametrize(("name", "tokens"), [("int4", 12), ("bfloat16", 1), *exhaustive((FP8, 37))])
 def test_experts_with_an_adapter(name, tokens, kernels):
     def adapted(base, rng=np.random.default_rng(0)):  # noqa: B008

@@ -29,6 +29,7 @@ def experts(count):
 
 @pytest.mark.parametrize("size", [1, 8, 64])
 @pytest.mark.parametrize("routing", ROUTINGS)
+@pytest.mark.parametrize("forms", ["for a CPU", "for a GPU"], indirect=True)
 def test_routed_experts_match_a_float64_loop(routing, size, forms):
     chosen, weights, expected = ROUTINGS[routing], experts(5), np.zeros(X.shape)
     for (token, choice), expert in np.ndenumerate(chosen):

@@ -8,7 +8,7 @@ import pytest
 from pallas_kernels.attention import empty_pages
 from pallas_kernels.attention.pages import number_format
 from pallas_kernels.rope import HeadLayout, Norms, rotate_and_cache
-from tests.pallas_kernels.forms import both_versions, running
+from tests.pallas_kernels.forms import every_version, running
 
 POSITIONS, PAGES = np.array([0, 127, 5, 1000, 7]), np.array([2, 0, -1, 1, 3])
 WRITTEN = [0, 1, 3]
@@ -29,7 +29,7 @@ def expected_parts(projected, norms, layout):
     return parts
 
 
-@both_versions
+@every_version
 @pytest.mark.parametrize(
     ("norm", "index_dim", "rotary_dim", "dtype", "stored"),
     [

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 from pallas_kernels.router import choose_experts
-from tests.pallas_kernels.forms import both_versions, running
+from tests.pallas_kernels.forms import every_version, running
 
 
 def draw(tokens, hidden, experts):
@@ -21,7 +21,7 @@ def by_sorting(x, weight, bias, count, scoring):
     return chosen, picked / picked.sum(1, keepdims=True)
 
 
-@both_versions
+@every_version
 @pytest.mark.parametrize(("hidden", "experts", "count", "scoring"), [(768, 256, 8, "sigmoid"), (40, 32, 2, "softmax")])
 def test_choices_and_weights(kernels, hidden, experts, count, scoring):
     x, weight = draw(4, hidden, experts)
@@ -36,7 +36,7 @@ def test_choices_and_weights(kernels, hidden, experts, count, scoring):
     np.testing.assert_allclose(weights, expected_weights, rtol=1e-5)
 
 
-@both_versions
+@every_version
 def test_the_gradient_matches_finite_differences(kernels):
     (x, weight), d_out = draw(2, 16, 8), np.float32([[1, -2, 3], [0, 5, 1]])
 
