@@ -1,7 +1,7 @@
 """Compiling the kernels, once for each width of vector. The package's build runs this file, which needs only jaxlib."""
 
 import hashlib
-import importlib.util
+import importlib.metadata
 import os
 import platform
 import shlex
@@ -37,15 +37,17 @@ def library_path(target: Target) -> Path:
     return FOLDER / f"{target.name}-{hashlib.sha256(b''.join(map(Path.read_bytes, sources))).hexdigest()[:12]}.so"
 
 
+def _jaxlib() -> importlib.metadata.Distribution:
+    try:
+        return importlib.metadata.distribution("jaxlib")
+    except importlib.metadata.PackageNotFoundError:
+        raise BuildError("jaxlib, which has XLA's headers, is not installed") from None
+
+
 def compile_library(target: Target, output: Path, options: Sequence[str] = ("-O3",)) -> None:
-    if (sys.platform, platform.machine()) != ("linux", "x86_64"):
-        raise BuildError("they are written for Linux on x86-64")
-    jaxlib = importlib.util.find_spec("jaxlib")
-    if not jaxlib or not jaxlib.origin:
-        raise BuildError("jaxlib, which has XLA's headers, is not installed")
     command = [*shlex.split(os.environ.get("CXX", "g++")), "-std=c++17", "-shared", "-fPIC", "-fvisibility=hidden"]
     command += ["-ffp-contract=fast", "-Wno-psabi", f"-DLANES={target.lanes}", *(f"-m{x}" for x in target.features)]
-    command += ["-isystem", str(Path(jaxlib.origin).with_name("include")), *options]
+    command += ["-isystem", str(_jaxlib().locate_file("jaxlib/include")), *options]
     try:
         subprocess.run([*command, FOLDER / "handlers.cc", "-o", output], check=True, capture_output=True, text=True)
     except OSError as error:
@@ -55,10 +57,13 @@ def compile_library(target: Target, output: Path, options: Sequence[str] = ("-O3
 
 
 def build() -> list[Path]:
-    """Every target's library, in this folder. Those of other sources are deleted."""
-    paths = list(map(library_path, TARGETS))
-    for stale in set(FOLDER.glob("*.so")) - set(paths):
+    """Every target's library, in this folder. Those of other sources, or another jaxlib's headers, are replaced."""
+    if (sys.platform, platform.machine()) != ("linux", "x86_64"):
+        raise BuildError("they are written for Linux on x86-64")
+    paths, stamp = list(map(library_path, TARGETS)), FOLDER / f"jaxlib-{_jaxlib().version}.stamp"
+    for stale in {*FOLDER.glob("*.so"), *FOLDER.glob("*.stamp")} - {stamp, *paths * stamp.exists()}:
         stale.unlink()
+    stamp.touch()
 
     def make(target: Target, path: Path) -> None:
         if not path.exists():

@@ -12,7 +12,7 @@ import jax
 import jax.numpy as jnp
 from jax.custom_derivatives import SymbolicZero
 
-from pallas_kernels.native.building import FOLDER, TARGETS, library_path
+from pallas_kernels.native.building import FOLDER, TARGETS, Target, library_path
 
 HANDLERS = ("product", "attention", "selection", "lightning")
 
@@ -26,16 +26,19 @@ def cpu_features() -> frozenset[str]:
     return frozenset(found[1].split() if found else ())
 
 
+def best_target() -> Target | None:
+    return next((each for each in TARGETS if cpu_features().issuperset(each.features)), None)
+
+
 @functools.cache
 def available() -> bool:
     """The first call loads them, or logs why it cannot."""
-    target = next((each for each in TARGETS if cpu_features().issuperset(each.features)), None)
-    if target is None:
+    if (target := best_target()) is None:
         logger.info("Every op uses XLA, because the CPU kernels need Linux and AVX2")
         return False
     try:
         register(library_path(target))
-    except OSError as error:
+    except (OSError, RuntimeError) as error:
         cause = f"do not load ({error})" if library_path(target).exists() else "were not compiled at installation"
         remedy = f"With g++ 10 or later, `python {FOLDER / 'building.py'}` compiles them"
         logger.warning("Every op uses XLA, which decodes more slowly, because the CPU kernels %s. %s.", cause, remedy)
@@ -45,6 +48,7 @@ def available() -> bool:
 
 
 def register(path: Path) -> None:
+    jax.local_devices(backend="cpu")  # If XLA refused a handler as it started, there would be no backend at all.
     library = ctypes.CDLL(str(path))
     for name in (f"minimax_jax_{handler}" for handler in HANDLERS):
         jax.ffi.register_ffi_target(name, jax.ffi.pycapsule(getattr(library, name)), platform="cpu")

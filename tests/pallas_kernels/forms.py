@@ -9,7 +9,8 @@ from pallas_kernels import dispatch
 from pallas_kernels.native import library
 from tests.interpreter import needs_pallas, race_free
 
-needs_native = pytest.mark.skipif(not library.available(), reason="the CPU kernels are not compiled")
+_COMPILED = library.best_target() and library.library_path(library.best_target()).exists()
+needs_native = pytest.mark.skipif(not _COMPILED, reason="the CPU kernels are not compiled")
 NATIVE = pytest.param("auto", id="native", marks=needs_native)
 every_version = pytest.mark.parametrize(
     "kernels",

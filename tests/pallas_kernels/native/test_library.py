@@ -42,7 +42,7 @@ def calls_a_kernel(function, *arrays):
     return "minimax_jax_" in str(jax.make_jaxpr(function)(*arrays))
 
 
-@pytest.mark.skipif(not library.cpu_features() >= {*AVX2.features} or not shutil.which("g++"), reason="needs g++, AVX2")
+@pytest.mark.skipif(not library.best_target() or not shutil.which("g++"), reason="needs g++, AVX2")
 def test_where_they_can_be_compiled_the_installation_has_them():
     assert library.available()
 
