@@ -44,7 +44,7 @@ class LoadOptions(Options):
     tensor_parallel_size: int | None = option(None, "Devices that share the attention.", "all that can", least=1)
     data_parallel_size: int = option(1, "Groups of that many, each with its own sequences.", least=1)
     expert_parallel_size: int | None = option(None, "Ways to split the experts.", "the most", least=1)
-    kernels: Kernels = option("auto", "pallas, xla, or auto for Pallas where it passes a check.")
+    kernels: Kernels = option("auto", "pallas, xla, or auto for the kernels that suit the device.")
     fp8_activations: bool = option(False, "Multiply FP8-block weights by FP8 activations. It costs accuracy.")
     load_format: LoadFormat = option("auto", "dummy makes random weights, and needs only a config.json.")
     language_model_only: bool = option(False, "Leave M3's vision tower out, and refuse images.")

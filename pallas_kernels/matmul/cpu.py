@@ -1,4 +1,4 @@
-"""Products of a few rows on a CPU, which read each weight once, where it lies.
+"""Products of a few rows in XLA, for a CPU with no compiled kernels. They read each weight once, where it lies.
 
 XLA's dot first copies a chosen expert out of its stack and then repacks it, and for a few rows those two passes cost
 three times the product. Here one fused loop picks, upcasts and multiplies the weights, and adds up a few column

@@ -12,7 +12,7 @@ import jax
 import jax.numpy as jnp
 from jax.custom_derivatives import SymbolicZero
 
-from pallas_kernels.native.building import FOLDER, TARGETS, Target, library_path
+from pallas_kernels.native.building import TARGETS, Target, library_path
 
 HANDLERS = ("product", "attention", "selection", "lightning")
 
@@ -40,7 +40,7 @@ def available() -> bool:
         register(library_path(target))
     except (OSError, RuntimeError) as error:
         cause = f"do not load ({error})" if library_path(target).exists() else "were not compiled at installation"
-        remedy = f"With g++ 10 or later, `python {FOLDER / 'building.py'}` compiles them"
+        remedy = "With g++ 10 or later, `python -m pallas_kernels.native.building` compiles them"
         logger.warning("Every op uses XLA, which decodes more slowly, because the CPU kernels %s. %s.", cause, remedy)
         return False
     logger.info("The CPU kernels use %s", target.name)

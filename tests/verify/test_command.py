@@ -16,6 +16,7 @@ from minimax_jax import InputError
 from minimax_jax.cli import make_app
 from minimax_jax.tokenizer import Tokenizer
 from minimax_jax.verify.text import default_length, make_tokens
+from pallas_kernels.native import library
 from tests import tiny
 
 ROWS = [
@@ -47,7 +48,9 @@ def test_it_prints_a_verdict_for_each_row_and_draws_a_plot(hybrid, tmp_path):
     assert result.exit_code == 0, result.output
     assert "40 tokens in bfloat16" in result.stdout
     verdicts = [line.split()[:2] for line in result.stdout.splitlines()[-len(ROWS) :]]
-    assert verdicts == [[name, "skip" if name in ("blocks", *ROWS[-3:]) else "pass"] for name in ROWS]
+    assert verdicts == [
+        [name, "skip" if name in ("blocks", *ROWS[-2 if library.available() else -3 :]) else "pass"] for name in ROWS
+    ]
     assert (tmp_path / "errors.png").read_bytes().startswith(b"\x89PNG")
 
 

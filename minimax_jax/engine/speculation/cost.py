@@ -23,8 +23,9 @@ class _Device(NamedTuple):
     """From a number of tokens to the time of their products, in reads of the weights that one of them uses."""
 
 
-# Fitted to the demo model. The first few rows are multiplied one by one, and more share a dot.
+# Both are fitted to the demo model. XLA multiplies the first few rows one by one, and more share a dot.
 _CPU = _Device(layer=2e6, arithmetic=lambda tokens: min(tokens, 3 + 0.45 * tokens))
+_CPU_KERNELS = _Device(layer=2e6, arithmetic=lambda tokens: 0.2 * tokens)
 # From an H100's data sheet: 20 launches of 4 microseconds at 3 TB/s, and about half of its peak arithmetic.
 _GPU = _Device(layer=2.4e8, arithmetic=lambda tokens: tokens / 100)
 
@@ -32,7 +33,8 @@ _GPU = _Device(layer=2.4e8, arithmetic=lambda tokens: tokens / 100)
 class StepCost:
     def __init__(self, model: MiniMax, proposer: Proposer) -> None:
         self._on_cpu = is_host(model.mesh)
-        self._device, self._proposer, self._layers = _CPU if self._on_cpu else _GPU, proposer, len(model.layers)
+        self._device = _GPU if not self._on_cpu else _CPU_KERNELS if model.kernels == "auto" else _CPU
+        self._proposer, self._layers = proposer, len(model.layers)
         self._read = weights_read(model)
         own = {name: bytes_per_device(each) for name, each in named_weights(proposer).items() if "embed" not in name}
         head = 0 if not own or "lm_head.weight" in own else bytes_per_device(shared_with(model).lm_head)
