@@ -8,11 +8,11 @@ from tests.shared import shared
 from tests.support import exhaustive, small_llm
 
 HEADS = {"m1": 8, "text01-hf": 8, "m2-fp8": 4, "m3": 8, "m3-mxfp8": 8, "m3.1-nvfp4": 8, "m3-mxfp8-head128": 4}
-USUAL = {"m1": 8, "text01-hf": 1, "m2-fp8": 4, "m3": 1, "m3-mxfp8": 2, "m3.1-nvfp4": 1, "m3-mxfp8-head128": 1}
+USUAL = {"m1": 8, "text01-hf": 1, "m2-fp8": 4, "m3": 1, "m3-mxfp8": 2, "m3.1-nvfp4": 1}
 HEADS |= {"m2-awq": 4, "m2-modelopt": 4, "m3-int4": 8}
 USUAL |= {"m2-awq": 2, "m2-modelopt": 1, "m3-int4": 1}
 MESHES = [
-    pytest.param(name, devices, marks=[] if devices == USUAL[name] else [pytest.mark.exhaustive])
+    pytest.param(name, devices, marks=[] if devices == USUAL.get(name) else [pytest.mark.exhaustive])
     for name, heads in HEADS.items()
     for devices in (1, 2, 4, 8)
     if devices <= heads
@@ -21,7 +21,7 @@ MESHES = [
 
 @pytest.mark.slow
 @pytest.mark.parametrize("converted", [False, *exhaustive(True)])
-@pytest.mark.parametrize(("name", "devices"), [*MESHES, ("text01-head128", 2), ("m2-fp8-head128", 2)])
+@pytest.mark.parametrize(("name", "devices"), [*MESHES, ("text01-head128", 2), *exhaustive(("m2-fp8-head128", 2))])
 def test_float32_logits_directly_and_after_conversion(name, devices, converted, tmp_path, record_property):
     folder = shared(f"samples/{name}")
     with np.load(folder / "expected.npz") as values:

@@ -31,7 +31,7 @@ def written(format, reasoning, text, calls):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("template", ["M1 stand-in", "M2 stand-in", "M3 stand-in", *exhaustive("m1", "m2", "m3")])
+@pytest.mark.parametrize("template", ["M2 stand-in", "M3 stand-in", *exhaustive("M1 stand-in", "m1", "m2", "m3")])
 def test_three_rounds_of_parallel_calls_give_one_prompt_in_every_protocol(folder, template):
     format, prompts = detect_format(source := source_of(template)), []
     assert format in (M1, M2, M3)

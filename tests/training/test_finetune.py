@@ -21,7 +21,7 @@ from minimax_jax.training.step import Trainer
 from minimax_jax.verify.metrics import narrow_share
 from tests import numpy_model, tiny
 from tests.convert.helpers import assert_same_bits, read_all
-from tests.support import SMALL_FLAGS, greedy, run_python, small_llm
+from tests.support import SMALL_FLAGS, exhaustive, greedy, run_python, small_llm
 from tests.training.helpers import QUICK, QUICK_FLAGS, exchange, merged, token_losses, write_adapter, write_lines
 
 FACTS = {"Sky?": "Blue.", "Sun?": "Hot.", "Sea?": "Wet."}
@@ -206,7 +206,7 @@ finetune(*sys.argv[1:4], progress=progress, **eval(sys.argv[4]))
 """
 
 
-@pytest.mark.parametrize("full", [False, pytest.param(True, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("full", [False, *exhaustive(True)])
 def test_a_killed_run_resumes_to_the_same_weights(base, texts, tmp_path, full):
     options = {"steps": 8, "save_every": 3, "batch_tokens": 64, "accumulation": 2, "learning_rate": 0.01, "full": full}
     options, output, seen = options | {"tensor_parallel_size": 2}, tmp_path / "resumed", []

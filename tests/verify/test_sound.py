@@ -24,9 +24,8 @@ from tests.verify.helpers import findings, row, settings, verify
 
 SAMPLES = [
     "m1",
-    "m2-fp8",
     "m3-mxfp8",
-    *exhaustive("text01-hf", "text01-head128", "m2-fp8-head128", "m3", "m3-mxfp8-head128", "m3.1-nvfp4"),
+    *exhaustive("m2-fp8", "text01-hf", "text01-head128", "m2-fp8-head128", "m3", "m3-mxfp8-head128", "m3.1-nvfp4"),
 ]
 
 
