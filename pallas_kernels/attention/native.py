@@ -10,7 +10,7 @@ from pallas_kernels.attention import xla
 from pallas_kernels.attention.packing import Bounds, Packing, PerRow, locate_tokens
 from pallas_kernels.attention.pages import PAGE_SIZE, WIDE_FORMATS, Blocks, KVPages, Queries, product_dtype
 from pallas_kernels.attention.xla import encoder_attention
-from pallas_kernels.native.library import call
+from pallas_kernels.native.library import call, differentiated_as
 
 __all__ = ["encoder_attention", "paged_decode", "paged_prefill", "paged_verify"]
 
@@ -19,10 +19,11 @@ def paged_prefill(q: Queries, cache: KVPages, packing: Packing) -> Float32[Array
     """XLA's dots can use a CPU's bfloat16 product, which the kernel cannot."""
     if not reads(cache) or product_dtype(q, cache.keys) == jnp.bfloat16:
         return xla.paged_prefill(q, cache, packing)
-    return attend_causally(q, cache, packing)
+    return differentiated_as(xla.paged_prefill, attend_causally, q, cache, packing)
 
 
 def paged_decode(q: Queries, cache: KVPages, page_table: Array, ends: PerRow, dtype: DTypeLike) -> Queries:
+    ends = ends[:, None]
     return paged_verify(q[:, None], cache, page_table, Bounds(jnp.zeros_like(ends), ends), dtype)[:, 0]
 
 
@@ -30,9 +31,8 @@ def paged_verify(
     q: Float[Array, "rows width heads dim"], cache: KVPages, page_table: Array, bounds: Bounds, dtype: DTypeLike
 ) -> Float[Array, "rows width heads dim"]:
     if not reads(cache):
-        return xla.paged_verify(q, cache, page_table, Bounds(*(x.reshape(q.shape[:2]) for x in bounds)), dtype)
-    rows = jnp.arange(len(q), dtype=jnp.int32).repeat(q.shape[1])
-    return _attend(q.reshape(-1, *q.shape[2:]), cache, page_table, rows, bounds).reshape(q.shape).astype(dtype)
+        return xla.paged_verify(q, cache, page_table, bounds, dtype)
+    return differentiated_as(xla.paged_verify, _attend_by_row, q, cache, page_table, bounds).astype(dtype)
 
 
 def reads(cache: KVPages) -> bool:
@@ -48,6 +48,13 @@ def attend_causally(
     rows, positions = (x.astype(jnp.int32) for x in locate_tokens(len(q), *packing.spans))
     bounds = Bounds(jnp.zeros_like(positions), positions + 1)
     return _attend(q, cache, packing.page_table, rows, bounds, blocks, block_size)
+
+
+def _attend_by_row(
+    q: Array, cache: KVPages, page_table: Array, bounds: Bounds
+) -> Float32[Array, "rows width heads dim"]:
+    rows = jnp.arange(len(q), dtype=jnp.int32).repeat(q.shape[1])
+    return _attend(q.reshape(-1, *q.shape[2:]), cache, page_table, rows, bounds).reshape(q.shape)
 
 
 def _attend(

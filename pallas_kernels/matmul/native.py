@@ -70,11 +70,11 @@ def _takes(rows: float, dtype: jnp.dtype, *weights: Weight) -> bool:
         values, scales, divisor, zeros, g_idx = weight
         if values.dtype.name not in _SHARING_A_LANE or scales.dtype.name not in _SCALES or g_idx is not None:
             return False
-        (height, width), stack = weight.block, values.shape[:-2]
+        height, width = weight.block
         return (
             (*scales.shape[:-2], height * scales.shape[-2], width * scales.shape[-1]) == weight.shape
             and width % _SHARING_A_LANE[values.dtype.name] == 0 < values.size
-            and (divisor is None or (divisor.shape, divisor.dtype) == ((*stack, 1), jnp.float32))
+            and (divisor is None or (divisor.shape, divisor.dtype) == ((*values.shape[:-2], 1), jnp.float32))
             and (zeros is None or (zeros.shape, zeros.dtype) == (scales.shape, jnp.uint8))
         )
 
@@ -117,9 +117,9 @@ def _product(
     room = jax.ShapeDtypeStruct((len(x), -(-x.shape[1] // _WIDEST_STEP) * _ROOM_FOR_A_STEP), jnp.float32)
     activation = activation or SwiGLU()
     limit = math.inf if activation.limit is None else activation.limit
-    alpha, limit, offset = np.float32([activation.alpha, limit, activation.offset])
+    settings: Any = jax.tree.map(np.float32, {"alpha": activation.alpha, "limit": limit, "offset": activation.offset})
     arrays = x, jnp.zeros(0, dtype), choices, *_parts(stack), *_parts(up)
-    return call("product", (out, room), *arrays, alpha=alpha, limit=limit, offset=offset)[0]
+    return call("product", (out, room), *arrays, **settings)[0]
 
 
 def _parts(weight: Any) -> tuple[Any, ...]:

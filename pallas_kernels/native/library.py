@@ -68,10 +68,10 @@ def differentiated_as(reference: Callable[..., Any], kernel: Callable[..., Any],
         moving = {index: each for index, each in enumerate(tangents) if not isinstance(each, SymbolicZero)}
 
         def of_moving(values: dict[int, Any]) -> Any:
-            return reference(*structure.unflatten(values.get(index, each) for index, each in enumerate(primals)))
+            return reference(*jax.tree.unflatten(structure, (dict(enumerate(primals)) | values).values()))
 
         return jax.jvp(of_moving, ({index: primals[index] for index in moving},), (moving,))
 
-    function = jax.custom_jvp(lambda *leaves: kernel(*structure.unflatten(leaves)))
+    function = jax.custom_jvp(lambda *leaves: kernel(*jax.tree.unflatten(structure, leaves)))
     function.defjvp(jvp, symbolic_zeros=True)
     return function(*leaves)

@@ -1,5 +1,7 @@
 """Sparse decoding and verifying on a CPU's own kernels. A prompt's tokens share their keys, and so go to XLA's dots."""
 
+import functools
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -9,7 +11,7 @@ from jaxtyping import Array
 from pallas_kernels.attention.native import attend_causally, reads
 from pallas_kernels.attention.packing import Packing, locate_tokens
 from pallas_kernels.attention.pages import PAGE_SIZE, Blocks, KVPages, Queries
-from pallas_kernels.native.library import call
+from pallas_kernels.native.library import call, differentiated_as
 from pallas_kernels.sparse import xla
 
 MOST_TOKENS_A_ROW = 8
@@ -19,9 +21,11 @@ def select_blocks(index_q: Queries, index_keys: Array, packing: Packing, rule: x
     if not _are_few(index_q, packing) or index_keys.shape[1:3] != (1, PAGE_SIZE) or not index_keys.size:
         return xla.select_blocks(index_q, index_keys, packing, rule)
     out = jax.ShapeDtypeStruct((*index_q.shape[:2], rule.top_blocks), jnp.int32)
-    settings = {name: np.int64(value) for name, value in rule._asdict().items()}
+    settings = jax.tree.map(np.int64, rule._asdict())
     places = (x.astype(jnp.int32) for x in locate_tokens(len(index_q), *packing.spans))
-    return call("selection", out, index_q, index_keys, packing.page_table, *places, **settings)
+    return call(
+        "selection", out, *jax.lax.stop_gradient((index_q, index_keys)), packing.page_table, *places, **settings
+    )
 
 
 def sparse_attention(
@@ -29,7 +33,12 @@ def sparse_attention(
 ) -> Queries:
     if not _are_few(q, packing) or not reads(cache) or not cache.keys.size:
         return xla.sparse_attention(q, cache, blocks, packing, block_size, dtype)
-    return attend_causally(q, cache, packing, blocks, block_size).astype(dtype)
+    reference = functools.partial(xla.sparse_attention, block_size=block_size)
+
+    def kernel(q: Queries, cache: KVPages, blocks: Blocks, packing: Packing) -> Queries:
+        return attend_causally(q, cache, packing, blocks, block_size)
+
+    return differentiated_as(reference, kernel, q, cache, blocks, packing).astype(dtype)
 
 
 def _are_few(q: Queries, packing: Packing) -> bool:

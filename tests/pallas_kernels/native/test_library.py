@@ -12,11 +12,14 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
+from pallas_kernels.attention import paged_decode, paged_prefill
 from pallas_kernels.lightning import select_kernels
 from pallas_kernels.matmul import MLPWeights, QuantizedWeight, linear, mlp, routed_mlp
 from pallas_kernels.native import building, library
+from pallas_kernels.sparse import select_blocks, sparse_attention
 from tests.pallas_kernels.forms import needs_native
 from tests.pallas_kernels.matmul.test_matmul import stacks
+from tests.pallas_kernels.paged import random_contents, scattered_cache
 
 AVX512, AVX2 = building.TARGETS
 X, WEIGHT = np.float32(np.random.RandomState(0).randn(2, 8, 24))
@@ -119,6 +122,25 @@ def test_derivatives_are_those_of_xla_and_vmap_works():
     np.testing.assert_allclose(jax.jvp(lambda x: linear(x, WEIGHT), [X], [2 * X])[1], 2 * X @ WEIGHT.T, atol=1e-5)
     found = jax.vmap(linear, (0, None))(X.reshape(2, 4, 24), WEIGHT)
     np.testing.assert_allclose(found.reshape(8, 8), X @ WEIGHT.T, atol=1e-5)
+
+
+@needs_native
+def test_attention_has_the_tangents_of_xla():
+    cache, table = scattered_cache(random_contents(np.random.RandomState(0), [20], 24))
+    spans, q = np.array([[0], [1], [19]]), X[None, :2]
+
+    def tangents(kernels):
+        def attend(q):
+            blocks = select_blocks(q, cache, table, *spans, block_size=4, top_blocks=2, kernels=kernels)
+            return (
+                paged_prefill(q, cache, table, *spans, kernels=kernels),
+                paged_decode(q, cache, table, np.array([20]), kernels=kernels),
+                sparse_attention(q, cache, blocks, table, *spans, block_size=4, kernels=kernels),
+            )
+
+        return jax.jvp(attend, [q], [q])[1]
+
+    np.testing.assert_allclose(tangents("auto"), tangents("xla"), atol=1e-5, equal_nan=False)
 
 
 @needs_native
