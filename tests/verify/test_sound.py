@@ -17,6 +17,7 @@ from minimax_jax.verify import trace
 from minimax_jax.verify.metrics import Errors
 from minimax_jax.verify.trace import Feeder, run_whole
 from minimax_jax.verify.variants import in_float32, load_alone
+from pallas_kernels.native import library
 from tests import tiny
 from tests.shared import shared
 from tests.support import exhaustive, relative_errors, run_python, small_llm
@@ -75,7 +76,7 @@ def test_one_model_is_held_at_a_time(m2):
 
     with mock.patch.object(PreparedModel, "load", counted):
         report = verify(m2, tensor_parallel_size=2, kv_cache_dtype="fp8")
-    assert len(held) == 3
+    assert len(held) == 3 + library.available()  # The CPU kernels are compared with XLA.
     assert max(held) == held[0]
     assert row(report, "sharding").verdict == "pass"
     assert row(report, "cache").figures["bytes_per_value"] == 1 + 4 / 16
