@@ -18,7 +18,7 @@ torch.set_grad_enabled(False)
 
 
 class Runner(Peer):
-    def __init__(self, shape: Shape, folder: Path, dtype: str, experts: str | None = None) -> None:
+    def __init__(self, shape: Shape, folder: Path, dtype: str, experts: str) -> None:
         super().__init__()
         if shape.family == "demo":
             self.model = transformers.LlamaForCausalLM.from_pretrained(SOURCE, dtype=dtype)

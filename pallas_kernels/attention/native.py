@@ -23,8 +23,7 @@ def paged_prefill(q: Queries, cache: KVPages, packing: Packing) -> Float32[Array
 
 
 def paged_decode(q: Queries, cache: KVPages, page_table: Array, ends: PerRow, dtype: DTypeLike) -> Queries:
-    ends = ends[:, None]
-    return paged_verify(q[:, None], cache, page_table, Bounds(jnp.zeros_like(ends), ends), dtype)[:, 0]
+    return paged_verify(q[:, None], cache, page_table, Bounds.up_to(ends[:, None]), dtype)[:, 0]
 
 
 def paged_verify(
@@ -46,8 +45,7 @@ def attend_causally(
     q: Queries, cache: KVPages, packing: Packing, blocks: Blocks | None = None, block_size: int = PAGE_SIZE
 ) -> Float32[Array, "tokens heads dim"]:
     rows, positions = (x.astype(jnp.int32) for x in locate_tokens(len(q), *packing.spans))
-    bounds = Bounds(jnp.zeros_like(positions), positions + 1)
-    return _attend(q, cache, packing.page_table, rows, bounds, blocks, block_size)
+    return _attend(q, cache, packing.page_table, rows, Bounds.up_to(positions + 1), blocks, block_size)
 
 
 def _attend_by_row(

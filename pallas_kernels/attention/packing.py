@@ -40,6 +40,10 @@ class Bounds(NamedTuple):
     begins: Int[Array, "*rows queries"]
     ends: Int[Array, "*rows queries"]
 
+    @staticmethod
+    def up_to(ends: Int[Array, "*rows queries"]) -> "Bounds":
+        return Bounds(jnp.zeros_like(ends), ends)
+
     def pages(self) -> tuple[Int[Array, "*rows"], Int[Array, "*rows"]]:
         """The first page that any query of a row sees, and the number of pages from there to the last."""
         live = self.begins < self.ends

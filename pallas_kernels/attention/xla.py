@@ -29,7 +29,7 @@ def paged_decode(
 
 @with_cpu_form(cpu.paged_decode)
 def _decode(q: Queries, cache: KVPages, page_table: Array, ends: PerRow) -> Float32[Array, "rows heads dim"]:
-    return _attend(q[:, None], cache, page_table, _up_to(ends[:, None]))[:, 0]
+    return _attend(q[:, None], cache, page_table, Bounds.up_to(ends[:, None]))[:, 0]
 
 
 @with_cpu_form(functools.partial(cpu.paged_attention, tile=QUERY_TILE))
@@ -37,7 +37,7 @@ def paged_prefill(q: Queries, cache: KVPages, packing: Packing) -> Float32[Array
     """Attend causally from packed sequences whose keys and values are already in their pages. Gaps get zeros."""
 
     def attend_tile(queries: Array, positions: Array, row: Array) -> Array:
-        return _attend(queries[None], cache, packing.page_table[row][None], _up_to(positions[None] + 1))[0]
+        return _attend(queries[None], cache, packing.page_table[row][None], Bounds.up_to(positions[None] + 1))[0]
 
     tile = min(QUERY_TILE, len(q))
     return map_query_tiles(attend_tile, q, packing, tile, jnp.zeros(q.shape, jnp.float32))
@@ -67,10 +67,6 @@ def _attend(
         return k, v, bounds.contain(start * PAGE_SIZE + jnp.arange(span))[:, None]
 
     return running_attention(q.astype(dtype), kv_heads, -(-seen.max() // count), load)
-
-
-def _up_to(ends: Int[Array, "rows queries"]) -> Bounds:
-    return Bounds(jnp.zeros_like(ends), ends)
 
 
 @with_cpu_form(lambda heads: (math.gcd(heads, 8), 256, 256))

@@ -25,6 +25,7 @@ _WIDE = ("float32", "bfloat16", "float16")
 _SCALES = (*_WIDE, "float8_e4m3fn", "float8_e8m0fnu")
 _SHARING_A_LANE = {"float8_e4m3fn": 4, "uint8": 8, "uint16": 8}
 _WIDEST_STEP, _ROOM_FOR_A_STEP = 128, 144
+"""`kColumns` and `kArranged` of the 4-bit formats at 16 lanes, which need the most room."""
 
 
 def linear(x: Array, weight: Weight, fp8_activations: bool, narrow: bool = False) -> Float[Array, "tokens out"]:
@@ -73,7 +74,8 @@ def _takes(rows: float, dtype: jnp.dtype, *weights: Weight) -> bool:
         height, width = weight.block
         return (
             (*scales.shape[:-2], height * scales.shape[-2], width * scales.shape[-1]) == weight.shape
-            and width % _SHARING_A_LANE[values.dtype.name] == 0 < values.size
+            and width % _SHARING_A_LANE[values.dtype.name] == 0
+            and values.size > 0
             and (divisor is None or (divisor.shape, divisor.dtype) == ((*values.shape[:-2], 1), jnp.float32))
             and (zeros is None or (zeros.shape, zeros.dtype) == (scales.shape, jnp.uint8))
         )

@@ -61,7 +61,8 @@ def build() -> list[Path]:
     if (sys.platform, platform.machine()) != ("linux", "x86_64"):
         raise BuildError("they are written for Linux on x86-64")
     paths, stamp = list(map(library_path, TARGETS)), FOLDER / f"jaxlib-{_jaxlib().version}.stamp"
-    for stale in {*FOLDER.glob("*.so"), *FOLDER.glob("*.stamp")} - {stamp, *paths * stamp.exists()}:
+    current = {stamp, *paths} if stamp.exists() else set()
+    for stale in {*FOLDER.glob("*.so"), *FOLDER.glob("*.stamp")} - current:
         stale.unlink()
     stamp.touch()
 
